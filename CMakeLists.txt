@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.18)
+project(forerun LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+set(FORERUN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_library(forerun_options INTERFACE)
+target_include_directories(forerun_options INTERFACE csrc)
+# A multiply and an add fuse only where the source says so: equal bits depend on it.
+target_compile_options(forerun_options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(FORERUN_SANITIZE)
+  target_compile_options(forerun_options INTERFACE -fsanitize=${FORERUN_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(forerun_options INTERFACE -fsanitize=${FORERUN_SANITIZE})
+endif()
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/bindings.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/os.cpp csrc/program.cpp csrc/quantize.cpp
+  csrc/sampler.cpp csrc/thread_pool.cpp csrc/ops/attention.cpp csrc/ops/project.cpp csrc/ops/rowwise.cpp)
+target_link_libraries(_native PRIVATE forerun_options Threads::Threads)
+
+# Compiles every kernel for one instruction set. Only these objects get its flags.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE
+    FORERUN_ISA=${isa} FORERUN_ISA_NAME="${isa}" FORERUN_ISA_HEADER="isa/${isa}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_link_libraries(kernels_${isa} PRIVATE forerun_options)
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(scalar)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(_native PRIVATE FORERUN_X86)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
+  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION forerun)

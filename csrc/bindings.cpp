@@ -1,0 +1,131 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+#include "ops/ops.h"
+#include "quantize.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace forerun;
+
+namespace {
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+std::span<T> span_of(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+std::vector<float> copy_of(const Array<const float>& array) { return {array.data(), array.data() + array.size()}; }
+
+void bind_weights(nb::module_& m) {
+  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Arena& arena, const std::string& isa, int type, int channels, int columns) {
+             new (self) Matrix(arena, kernels_named(isa), WeightType(type), channels, columns);
+           })
+      .def(
+          "pack",
+          [](Matrix& self, int first, const Array<const uint8_t>& rows) { self.pack(first, rows.data(), rows.size()); },
+          WithoutGil());
+  m.def(
+      "quantize",
+      [](int type, const Array<const float>& weights, const Array<uint8_t>& out) {
+        const size_t blocks = weights.size() / kBlock;
+        require(weights.size() % kBlock == 0 && out.size() == blocks * quantized_block_bytes(WeightType(type)),
+                "the arrays do not hold the same whole blocks");
+        quantize(WeightType(type), weights.data(), blocks, out.data());
+      },
+      WithoutGil());
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
+  nb::class_<Value>(m, "Value").def_ro("width", &Value::width);
+  nb::class_<Segment>(m, "Segment")
+      .def(nb::init<std::vector<int32_t>, int, int, std::vector<int32_t>, std::vector<int>>());
+  nb::class_<ops::Projection>(m, "Projection")
+      .def("__init__", [](ops::Projection* self, std::shared_ptr<Matrix> matrix, const Array<const float>& bias) {
+        new (self) ops::Projection{std::move(matrix), copy_of(bias)};
+      });
+  nb::class_<Program>(m, "Program")
+      .def("__init__",
+           [](Program* self, const std::string& isa, std::shared_ptr<ThreadPool> pool) {
+             new (self) Program(kernels_named(isa), std::move(pool));
+           })
+      .def("embed", [](Program& self, std::shared_ptr<Matrix> table) { return ops::embed(self, std::move(table)); })
+      .def("rms_norm", [](Program& self, Value x, const Array<const float>& weight,
+                          float epsilon) { return ops::rms_norm(self, x, copy_of(weight), epsilon); })
+      .def("project", ops::project, nb::arg("x"), nb::arg("projections"), nb::arg("residual").none())
+      .def("swiglu", ops::swiglu)
+      .def("rope_angles",
+           [](Program& self, const Array<const float>& frequencies) {
+             return ops::rope_angles(self, copy_of(frequencies));
+           })
+      .def("rope", ops::rope)
+      .def("attention",
+           [](Program& self, Value queries, Value keys, Value values, int kv_heads, float scale, int cache_type) {
+             return ops::attention(self, queries, keys, values, kv_heads, scale, WeightType(cache_type));
+           })
+      .def("select", ops::select)
+      .def("add_output", &Program::add_output)
+      .def("finish", &Program::finish)
+      .def("run", [](Program& self, const std::vector<Segment>& segments, const std::vector<Array<float>>& arrays) {
+        std::vector<std::span<float>> outputs;
+        for (const auto& array : arrays) outputs.push_back(span_of(array));
+        const nb::gil_scoped_release released;
+        self.run(segments, outputs);
+      });
+}
+
+void bind_sampler(nb::module_& m) {
+  static const Kernels& fastest = *supported_kernels().front();
+  nb::class_<Sampler>(m, "Sampler")
+      .def(
+          "__init__",
+          [](Sampler* self, uint64_t seed, float temperature, int top_k, float top_p, float min_p, float repetition,
+             float presence, float frequency, std::vector<std::pair<int32_t, float>> bias) {
+            new (self) Sampler{&fastest, seed,       temperature, top_k,     top_p,
+                               min_p,    repetition, presence,    frequency, std::move(bias)};
+          },
+          nb::arg("seed"), nb::arg("temperature"), nb::arg("top_k"), nb::arg("top_p"), nb::arg("min_p"),
+          nb::arg("repetition_penalty"), nb::arg("presence_penalty"), nb::arg("frequency_penalty"),
+          nb::arg("logit_bias"))
+      .def("sample", [](const Sampler& self, const Array<const float>& logits, const Array<const int32_t>& tokens,
+                        size_t prompt_length) { return self.sample(span_of(logits), span_of(tokens), prompt_length); });
+  m.def("uniform_noise", uniform_noise);
+  m.def("log_sum_exp", [](const Array<const float>& logits) { return log_sum_exp(fastest, span_of(logits)); });
+  m.def("top_tokens", [](const Array<const float>& logits, size_t k) { return top_tokens(span_of(logits), k); });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  // Objects that a daemon thread or a traceback still holds at exit are not leaks.
+  nb::set_leak_warnings(false);
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  m.def("weight_types", [] {
+    const Kernels& kernels = *supported_kernels().front();
+    std::vector<int> types;
+    for (int i = 0; i < kernels.format_count; ++i) types.push_back(int(kernels.formats[i].type));
+    return types;
+  });
+  bind_weights(m);
+  bind_program(m);
+  bind_sampler(m);
+}

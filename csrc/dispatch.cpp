@@ -1,0 +1,47 @@
+#include "dispatch.h"
+
+#include <stdexcept>
+
+#ifdef FORERUN_X86
+#include <cpuid.h>
+#endif
+
+namespace forerun {
+
+namespace scalar {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+const std::vector<const Kernels*>& supported_kernels() {
+  static const auto supported = [] {
+    std::vector<const Kernels*> found;
+#ifdef FORERUN_X86
+    // The builtin also checks that the operating system saves the wide registers.
+    unsigned eax, ebx, ecx, edx;
+    const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    const bool has_avx2 = has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512vnni"))
+      found.push_back(&avx512::kKernels);
+    if (has_avx2) found.push_back(&avx2::kKernels);
+#endif
+    found.push_back(&scalar::kKernels);
+    return found;
+  }();
+  return supported;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : supported_kernels())
+    if (name == kernels->name) return *kernels;
+  throw std::invalid_argument("this CPU cannot run the kernels named " + name);
+}
+
+}  // namespace forerun

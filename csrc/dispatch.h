@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace forerun {
+
+// The kernels that this CPU can run, fastest first.
+const std::vector<const Kernels*>& supported_kernels();
+
+const Kernels& kernels_named(const std::string& name);
+
+}  // namespace forerun

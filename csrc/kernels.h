@@ -1,0 +1,109 @@
+// What the kernels offer, and the memory layouts that they agree on.
+//
+// A row is one token's activations; a channel is one output of a weight matrix. Every kernel gives
+// each output one summation order, so neither the number of rows, the division into tasks nor the
+// instruction set can change a bit of it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace forerun {
+
+// The values are GGUF's type ids.
+enum class WeightType { F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30 };
+
+inline constexpr int kLanes = 16;       // channels in a panel: one per 32-bit lane of a cache line
+inline constexpr int kStripPanels = 4;  // panels in a task, each read as its own memory stream
+inline constexpr int kStrip = kStripPanels * kLanes;
+inline constexpr int kBlock = 32;      // columns that share an activation scale
+inline constexpr int kSpanBlocks = 8;  // blocks multiplied while their weights stay in L1
+inline constexpr int kSpan = kSpanBlocks * kBlock;
+
+inline constexpr int kPageTokens = 64;
+inline constexpr int kChunkTokens = 256;  // attention is cut at fixed multiples of this position
+
+static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// Panel p of every strip lies in part p of `data`, so a thread that walks consecutive strips reads
+// kStripPanels long, distant streams. One stream cannot keep a core's memory queue full.
+struct PackedMatrix {
+  uint8_t* data;
+  int channels;
+  int columns;
+  size_t panel_bytes;
+  size_t part_bytes;
+};
+
+// One block of one row, quantised to +-127. The sums let kernels use unsigned weight codes.
+struct ActivationBlock {
+  int8_t codes[kBlock];
+  float scale;
+  float minus_total;  // -scale * sum(codes), which multiplies a format's minimum
+  int32_t minus_sum;
+  int32_t minus_half_sums[2];
+};
+
+// Rows laid out for a product, as [span][row][kSpan floats or kSpanBlocks ActivationBlocks].
+struct Activations {
+  uint8_t* data;
+  int rows;
+};
+inline constexpr size_t kMaxSpanBytes = kSpan * sizeof(float);
+
+struct FormatKernels {
+  WeightType type;
+  int file_block_weights;
+  int file_block_bytes;
+  void (*pack_channel)(const PackedMatrix&, int channel, const uint8_t* file_row);
+  void (*unpack_channel)(const PackedMatrix&, int channel, float* out);
+  // Formats that have the same function here can share their Activations.
+  void (*prepare_row)(const float* x, int columns, const Activations& out, int row);
+  // Fills sums[rows][kStrip].
+  void (*multiply)(const PackedMatrix&, int strip, const Activations&, int first_row, int rows, float* sums);
+};
+
+// One KV head of one layer of one sequence. In each page it holds keys as [tile][dimension][kLanes
+// positions], then values as [position][dimension, padded to kLanes].
+struct CachedHead {
+  uint8_t* base;  // this head in page 0
+  size_t page_bytes;
+  const int32_t* pages;
+  int key_dim;
+  int value_dim;
+};
+
+// A query's attention over some chunks: weighted values (padded to kLanes), the highest score, and
+// the sum of exp(score - highest).
+static constexpr int partial_floats(int value_dim) { return round_up(value_dim, kLanes) + kLanes; }
+
+struct CacheKernels {
+  void (*write)(const CachedHead&, int slot, const float* key, const float* value);
+  // Query i, of queries[count][key_dim], sees the first visible[i] slots; `visible` never falls.
+  // A query that sees nothing of the chunk leaves its partial undefined.
+  void (*attend)(const CachedHead&, int chunk, const float* queries, const int* visible, int count, float scale,
+                 float* partials);
+};
+
+struct Kernels {
+  const char* name;
+  const FormatKernels* formats;
+  int format_count;
+  CacheKernels f16_cache;
+  CacheKernels f32_cache;
+  void (*fold_partial)(float* total, const float* next, int value_dim);
+  void (*finish_partial)(const float* total, int value_dim, float* out);
+  void (*rms_norm)(const float* x, const float* weight, int n, float epsilon, float* out);
+  // Rotates the pairs (i, i + pairs); `angles` holds the cosines, then the sines.
+  void (*rotate)(const float* x, const float* angles, int pairs, float* out);
+  // out = sums + bias + residual over n columns of each row; bias and residual may be null.
+  void (*store_strip)(const float* sums, int rows, int n, const float* bias, const float* residual, float* out,
+                      size_t stride);
+  void (*swiglu)(const float* gate, const float* up, int n, float* out);
+  float (*max)(const float* x, int n);
+  // out = exp((x - shift) * scale); returns the sum.
+  float (*exp_sum)(const float* x, int n, float shift, float scale, float* out);
+};
+
+}  // namespace forerun

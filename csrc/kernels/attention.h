@@ -1,0 +1,117 @@
+// Attention over a paged cache, one algorithm for decoding, verifying and prefill.
+//
+// The context is cut into chunks at fixed positions. Each gives a query a partial result, and the
+// partials are folded from left to right, whether one thread made them or many. New tokens are read
+// back from the cache, rounded, like old ones.
+#pragma once
+
+#include "kernels/float_tile.h"
+#include "kernels/rowwise.h"
+
+namespace forerun::FORERUN_ISA {
+
+template <class Format>
+struct HeadView {
+  using Element = typename Format::Element;
+  const CachedHead& head;
+
+  int value_stride() const { return round_up(head.value_dim, kLanes); }
+  Element* keys(int slot) const {
+    return reinterpret_cast<Element*>(head.base + head.pages[slot / kPageTokens] * head.page_bytes);
+  }
+  Element* values(int slot) const {
+    return keys(slot) + kPageTokens * head.key_dim + slot % kPageTokens * value_stride();
+  }
+  // Reads a page's keys or values in order, at the pace of a product over four vectors.
+  static Prefetch prefetch(const Element* page) {
+    constexpr size_t vector_bytes = kLanes * sizeof(Element);
+    return {reinterpret_cast<const uint8_t*>(page), 4 * vector_bytes, vector_bytes};
+  }
+};
+
+template <class Format>
+void write_slot(const CachedHead& head, int slot, const float* key, const float* value) {
+  const HeadView<Format> view{head};
+  auto* column = view.keys(slot) + slot % kPageTokens / kLanes * head.key_dim * kLanes + slot % kLanes;
+  for (int d = 0; d < head.key_dim; d += kLanes) {
+    typename Format::Element rounded[kLanes];
+    Format::write(rounded, load_up_to(head.key_dim - d, key + d));
+    for (int i = 0; i < least(kLanes, head.key_dim - d); ++i) column[(d + i) * kLanes] = rounded[i];
+  }
+  for (int d = 0; d < head.value_dim; d += kLanes)
+    Format::write(view.values(slot) + d, load_up_to(head.value_dim - d, value + d));
+}
+
+// Turns scores into exp(scale * (score - highest)) and notes the two statistics of a partial.
+inline void exponentiate(float* scores, int n, float scale, float* statistics) {
+  // Slots past n are stale or belong to later rows: they must count for exactly nothing.
+  const int whole = round_up(n, kLanes);
+  float* last = scores + whole - kLanes;
+  store(last, first_lanes(n - (whole - kLanes), load(last), splat(-kInfinity)));
+  const float highest = max_of(scores, whole);
+  statistics[0] = highest * scale;
+  statistics[1] = exp_sum(scores, whole, highest, scale, scores);
+}
+
+template <class Format>
+void attend_tile(const CachedHead& head, int start, const float* queries, const int* visible, int rows, float scale,
+                 float* partials) {
+  const HeadView<Format> view{head};
+  const size_t key_dim = head.key_dim, value_stride = view.value_stride();
+  const size_t partial_stride = partial_floats(head.value_dim);
+  const auto end_of = [&](int row) { return least(visible[row], start + kChunkTokens); };
+  const int end = end_of(rows - 1);
+  alignas(kLineBytes) float scores[kTileRows][kChunkTokens];
+
+  for (int slot = start; slot < end; slot += kPageTokens) {
+    const auto* next = slot + kPageTokens < end ? view.keys(slot + kPageTokens) : view.values(start);
+    multiply_floats<Format>({queries, key_dim, view.keys(slot), kLanes, key_dim * kLanes, head.key_dim,
+                             scores[0] + (slot - start), kChunkTokens, false},
+                            rows, ceil_div(least(kPageTokens, end - slot), kLanes), view.prefetch(next));
+  }
+  for (int row = 0; row < rows; ++row)
+    exponentiate(scores[row], end_of(row) - start, scale, partials + row * partial_stride + value_stride);
+
+  const auto weigh_values = [&](int row, int count, int from, int to) {
+    for (int slot = from; slot < to;) {
+      const int page_end = round_up(slot + 1, kPageTokens), stop = least(to, page_end);
+      const auto* next = page_end < end                 ? view.values(page_end)
+                         : page_end < visible[rows - 1] ? view.keys(page_end)
+                                                        : view.values(slot);
+      multiply_floats<Format>({scores[row] + (slot - start), kChunkTokens, view.values(slot), value_stride, kLanes,
+                               stop - slot, partials + row * partial_stride, partial_stride, slot > start},
+                              count, int(value_stride) / kLanes, view.prefetch(next));
+      slot = stop;
+    }
+  };
+  // Rows share the slots that all of them see. A zero weight would not hide the others: 0 * NaN is NaN.
+  weigh_values(0, rows, start, end_of(0));
+  for (int row = 1; row < rows; ++row) weigh_values(row, rows - row, end_of(row - 1), end_of(row));
+}
+
+template <class Format>
+void attend(const CachedHead& head, int chunk, const float* queries, const int* visible, int count, float scale,
+            float* partials) {
+  const int start = chunk * kChunkTokens;
+  int first = 0;
+  while (first < count && visible[first] <= start) ++first;
+  for (; first < count; first += kTileRows)
+    attend_tile<Format>(head, start, queries + first * head.key_dim, visible + first, least(kTileRows, count - first),
+                        scale, partials + first * partial_floats(head.value_dim));
+}
+
+inline void fold_partial(float* total, const float* next, int value_dim) {
+  const int n = round_up(value_dim, kLanes);
+  const F32 highest = max(splat(total[n]), splat(next[n]));
+  const F32 keep = exp(splat(total[n]) - highest), add = exp(splat(next[n]) - highest);
+  for (int i = 0; i < n; i += kLanes) store(total + i, fma(load(next + i), add, load(total + i) * keep));
+  const F32 sum = fma(splat(next[n + 1]), add, splat(total[n + 1]) * keep);
+  store(total + n, first_lanes(1, highest, sum));
+}
+
+inline void finish_partial(const float* total, int value_dim, float* out) {
+  const F32 inverse = splat(1 / total[round_up(value_dim, kLanes) + 1]);
+  for (int i = 0; i < value_dim; i += kLanes) store_up_to(value_dim - i, out + i, load(total + i) * inverse);
+}
+
+}  // namespace forerun::FORERUN_ISA

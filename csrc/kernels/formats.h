@@ -1,0 +1,237 @@
+// Weight formats: how each is read from a file, and how it lies in a panel.
+//
+// Packing only permutes bits, so a matrix is as large in memory as in its file. A packed *unit* is
+// one file block of each of a panel's channels: a header of scales, then the code planes of each
+// block of 32 columns. A quantised weight is scale * (code - kOffset) - minimum.
+//
+// A new format is one struct here and one line in table.cpp.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace forerun::FORERUN_ISA {
+
+struct F32Format {
+  static constexpr WeightType kType = WeightType::F32;
+  using Element = float;
+  static F32 read(const Element* p) { return load(p); }
+  static void write(Element* p, F32 a) { store(p, a); }
+};
+
+struct F16Format {
+  static constexpr WeightType kType = WeightType::F16;
+  using Element = uint16_t;
+  static F32 read(const Element* p) { return load_f16(p); }
+  // Saturates: one infinity in the cache would turn every later token into NaN.
+  static void write(Element* p, F32 a) { store_f16(p, min(splat(65504), max(splat(-65504), a))); }
+};
+
+struct BF16Format {
+  static constexpr WeightType kType = WeightType::BF16;
+  using Element = uint16_t;
+  static F32 read(const Element* p) { return as_float(load_u16(p) << 16); }
+};
+
+// One channel's place in a header or in planes. A field at `offset` in a channel's bytes lies at
+// offset * kLanes, beside the same field of the other channels.
+struct LaneWriter {
+  uint8_t* base;
+  int lane;
+
+  template <class T>
+  void put(int offset, T value) const {
+    std::memcpy(base + offset * kLanes + lane * sizeof(T), &value, sizeof(T));
+  }
+};
+
+inline F32 header_f16(const uint8_t* header, int offset) {
+  return load_f16(reinterpret_cast<const uint16_t*>(header + offset * kLanes));
+}
+
+// The codes of one block. Below 8 bits, line i holds the nibbles of quads 2i and 2i + 1, and the
+// lines after the fourth hold the bits above them.
+template <int Bits>
+struct Planes {
+  static constexpr int kChannelBytes = Bits * kBlock / 8;
+  static constexpr int kHighBits = Bits - 4;
+  static constexpr uint32_t kNibbles = 0x0f0f0f0f;
+  static constexpr uint32_t kHighMask = ((1u << kHighBits) - 1) * 0x10101010u;
+
+  static void write(LaneWriter out, const uint8_t* codes) {
+    uint32_t lines[Bits] = {};
+    unroll<8>([&](auto quad) {
+      const auto word = read_as<uint32_t>(codes + 4 * quad);
+      if constexpr (Bits == 8) {
+        lines[quad] = word;
+      } else {
+        lines[quad / 2] |= (word & kNibbles) << 4 * (quad % 2);
+        constexpr int bit = quad * kHighBits;
+        if constexpr (kHighBits > 0) lines[4 + bit / 8] |= (word & kHighMask) >> 4 << bit % 8;
+      }
+    });
+    unroll<Bits>([&](auto line) { out.put(4 * line, lines[line]); });
+  }
+
+  template <int Quad>
+  static I32 read(const uint8_t* planes) {
+    if constexpr (Bits == 8) {
+      return load_bits(planes + Quad * kLineBytes);
+    } else {
+      I32 codes = shift<-4 * (Quad % 2)>(load_bits(planes + Quad / 2 * kLineBytes)) & splat_bits(kNibbles);
+      if constexpr (kHighBits > 0) {
+        constexpr int bit = Quad * kHighBits;
+        codes = codes | (shift<4 - bit % 8>(load_bits(planes + (4 + bit / 8) * kLineBytes)) & splat_bits(kHighMask));
+      }
+      return codes;
+    }
+  }
+
+ private:
+  template <int Left>
+  static I32 shift(I32 a) {
+    if constexpr (Left > 0) return a << Left;
+    if constexpr (Left < 0) return a >> -Left;
+    return a;
+  }
+};
+
+template <int Bits, int Offset, int Blocks, int HeaderBytes, int StoredBits = Bits>
+struct Quantized {
+  using Codes = Planes<StoredBits>;
+  static constexpr int kBits = Bits;
+  static constexpr int kOffset = Offset;
+  static constexpr int kBlocks = Blocks;  // in a unit
+  static constexpr int kGroups = 1;       // scales in a block
+  static constexpr bool kHasMinimum = false;
+  static constexpr int kFileBytes = HeaderBytes + Blocks * Codes::kChannelBytes;
+  static constexpr int kBlockBytes = kFileBytes * kLanes / Blocks;  // of a panel, headers included
+
+  static constexpr size_t header_offset(size_t block) { return block / Blocks * kFileBytes * kLanes; }
+  static constexpr size_t planes_offset(size_t block) {
+    return header_offset(block) + (HeaderBytes + block % Blocks * Codes::kChannelBytes) * kLanes;
+  }
+};
+
+inline void split_nibbles(const uint8_t* __restrict bytes, int n, uint8_t* __restrict codes) {
+  for (int i = 0; i < n; ++i) {
+    codes[i] = bytes[i] & 15;
+    codes[n + i] = bytes[i] >> 4;
+  }
+}
+
+// One f16 scale for each block.
+template <int Bits, int Offset>
+struct Flat : Quantized<Bits, Offset, 1, 2> {
+  static F32 scale(const uint8_t* header, int /*group*/) { return header_f16(header, 0); }
+};
+
+struct Q4_0 : Flat<4, 8> {
+  static constexpr WeightType kType = WeightType::Q4_0;
+
+  static void split(const uint8_t* file, LaneWriter header, uint8_t* codes) {
+    header.put(0, read_as<uint16_t>(file));
+    split_nibbles(file + 2, 16, codes);
+  }
+};
+
+struct Q5_0 : Flat<5, 16> {
+  static constexpr WeightType kType = WeightType::Q5_0;
+
+  static void split(const uint8_t* file, LaneWriter header, uint8_t* codes) {
+    header.put(0, read_as<uint16_t>(file));
+    split_nibbles(file + 6, 16, codes);
+    const auto fifth_bits = read_as<uint32_t>(file + 2);
+    for (int i = 0; i < kBlock; ++i) codes[i] |= (fifth_bits >> i & 1) << 4;
+  }
+};
+
+struct Q8_0 : Flat<8, kByteOffset> {
+  static constexpr WeightType kType = WeightType::Q8_0;
+
+  static void split(const uint8_t* file, LaneWriter header, uint8_t* codes) {
+    header.put(0, read_as<uint16_t>(file));
+    for (int i = 0; i < kBlock; ++i) codes[i] = uint8_t(file[2 + i] + kOffset);
+  }
+};
+
+// Header: d; dmin; a word with the top four bits of each 6-bit minimum; then for each block a byte
+// with its 6-bit scale and the minimum's low two bits.
+struct Q4_K : Quantized<4, 0, 8, 16> {
+  static constexpr WeightType kType = WeightType::Q4_K;
+  static constexpr bool kHasMinimum = true;
+
+  static void split(const uint8_t* file, LaneWriter header, uint8_t* codes) {
+    header.put(0, read_as<uint16_t>(file));
+    header.put(2, read_as<uint16_t>(file + 2));
+    const uint8_t* six = file + 4;
+    uint32_t tops = 0;
+    for (int b = 0; b < kBlocks; ++b) {
+      const uint32_t scale = b < 4 ? six[b] & 63 : (six[b + 4] & 15) | six[b - 4] >> 6 << 4;
+      const uint32_t minimum = b < 4 ? six[b + 4] & 63 : six[b + 4] >> 4 | six[b] >> 6 << 4;
+      header.put(8 + b, uint8_t(scale | minimum << 6));
+      tops |= minimum >> 2 << 4 * b;
+    }
+    header.put(4, tops);
+    for (int run = 0; run < 4; ++run) split_nibbles(file + 16 + 32 * run, 32, codes + 64 * run);
+  }
+
+  static F32 scale(const uint8_t* header, int block) {
+    return header_f16(header, 0) * to_float(load_i8(header + (8 + block) * kLanes) & splat_bits(63));
+  }
+
+  static F32 minimum(const uint8_t* header, int block) {
+    const I32 low = load_i8(header + (8 + block) * kLanes) >> 6 & splat_bits(3);
+    const I32 top = load_bits(header + 4 * kLanes) >> 4 * block << 2 & splat_bits(60);
+    return header_f16(header, 2) * to_float(low | top);
+  }
+};
+
+// Header: d, then a signed byte for each group of 16 columns.
+struct Q6_K : Quantized<6, 32, 8, 18> {
+  static constexpr WeightType kType = WeightType::Q6_K;
+  static constexpr int kGroups = 2;
+
+  static void split(const uint8_t* __restrict file, LaneWriter header, uint8_t* __restrict codes) {
+    header.put(0, read_as<uint16_t>(file + 208));
+    for (int group = 0; group < 16; ++group) header.put(2 + group, file[192 + group]);
+    for (int half = 0; half < 2; ++half, codes += 128) {
+      split_nibbles(file + 64 * half, 64, codes);
+      for (int pair = 0; pair < 4; ++pair)
+        for (int i = 0; i < 32; ++i) codes[32 * pair + i] |= (file[128 + 32 * half + i] >> 2 * pair & 3) << 4;
+    }
+  }
+
+  static F32 scale(const uint8_t* header, int group) {
+    return header_f16(header, 0) * to_float(load_i8(header + (2 + group) * kLanes));
+  }
+};
+
+// A span of another format with its codes as bytes and its scales as floats, for tall batches that
+// would otherwise decode it once for each tile. The numbers are the same, and so are the results.
+template <class Packed>
+struct Widened : Quantized<Packed::kBits, Packed::kOffset, 1, 4 * (Packed::kGroups + Packed::kHasMinimum), 8> {
+  static constexpr int kGroups = Packed::kGroups;
+  static constexpr bool kHasMinimum = Packed::kHasMinimum;
+
+  static F32 scale(const uint8_t* header, int group) { return load((const float*)header + group * kLanes); }
+  static F32 minimum(const uint8_t* header, int /*block*/) { return scale(header, kGroups); }
+
+  static void widen(const uint8_t* packed, int blocks, uint8_t* out) {
+    for (int block = 0; block < blocks; ++block) {
+      const uint8_t* header = packed + Packed::header_offset(block);
+      const int in_unit = block % Packed::kBlocks;
+      auto* scales = (float*)(out + Widened::header_offset(block));
+      for (int g = 0; g < kGroups; ++g) store(scales + g * kLanes, Packed::scale(header, in_unit * kGroups + g));
+      if constexpr (kHasMinimum) store(scales + kGroups * kLanes, Packed::minimum(header, in_unit));
+      unroll<8>([&](auto quad) {
+        store_bits(out + Widened::planes_offset(block) + quad * kLineBytes,
+                   Packed::Codes::template read<quad>(packed + Packed::planes_offset(block)));
+      });
+    }
+  }
+};
+
+template <class Format>
+concept FloatFormat = requires { typename Format::Element; };
+
+}  // namespace forerun::FORERUN_ISA

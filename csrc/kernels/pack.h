@@ -1,0 +1,59 @@
+// Moves one channel from its file layout into a packed matrix, and back out as floats.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace forerun::FORERUN_ISA {
+
+inline uint8_t* panel_of(const PackedMatrix& matrix, int channel) {
+  return matrix.data + channel % kStrip / kLanes * matrix.part_bytes + channel / kStrip * matrix.panel_bytes;
+}
+
+template <class Format>
+void pack_channel(const PackedMatrix& matrix, int channel, const uint8_t* file_row) {
+  uint8_t* panel = panel_of(matrix, channel);
+  const int lane = channel % kLanes, columns = matrix.columns;
+  if constexpr (FloatFormat<Format>) {
+    using Element = typename Format::Element;
+    for (size_t k = 0; k < size_t(columns); ++k)
+      reinterpret_cast<Element*>(panel)[k * kLanes + lane] = read_as<Element>(file_row + k * sizeof(Element));
+  } else {
+    for (int block = 0; block < columns / kBlock; block += Format::kBlocks, file_row += Format::kFileBytes) {
+      uint8_t codes[Format::kBlocks * kBlock];
+      Format::split(file_row, {panel + Format::header_offset(block), lane}, codes);
+      for (int b = 0; b < Format::kBlocks; ++b)
+        Format::Codes::write({panel + Format::planes_offset(block + b), lane}, codes + b * kBlock);
+    }
+  }
+}
+
+inline float lane_of(F32 a, int lane) {
+  float lanes[kLanes];
+  store(lanes, a);
+  return lanes[lane];
+}
+
+template <class Format>
+void unpack_channel(const PackedMatrix& matrix, int channel, float* out) {
+  const uint8_t* panel = panel_of(matrix, channel);
+  const int lane = channel % kLanes;
+  if constexpr (FloatFormat<Format>) {
+    const auto* elements = reinterpret_cast<const typename Format::Element*>(panel);
+    for (int k = 0; k < matrix.columns; ++k) out[k] = lane_of(Format::read(elements + size_t(k) * kLanes), lane);
+  } else {
+    for (int block = 0; block < matrix.columns / kBlock; ++block) {
+      const uint8_t* header = panel + Format::header_offset(block);
+      const int in_unit = block % Format::kBlocks;
+      float minimum = 0;
+      if constexpr (Format::kHasMinimum) minimum = lane_of(Format::minimum(header, in_unit), lane);
+      unroll<8>([&](auto quad) {
+        const float scale = lane_of(Format::scale(header, (in_unit * 8 + quad) * Format::kGroups / 8), lane);
+        uint8_t codes[kLineBytes];
+        store_bits(codes, Format::Codes::template read<quad>(panel + Format::planes_offset(block)));
+        for (int k = 0; k < 4; ++k) *out++ = scale * int8_t(codes[4 * lane + k] - Format::kOffset) - minimum;
+      });
+    }
+  }
+}
+
+}  // namespace forerun::FORERUN_ISA

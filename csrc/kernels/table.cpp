@@ -1,0 +1,45 @@
+// Compiled once for each instruction set, into a namespace of its own.
+#include "kernels/attention.h"
+#include "kernels/matmul.h"
+#include "kernels/pack.h"
+#include "kernels/rowwise.h"
+
+namespace forerun::FORERUN_ISA {
+namespace {
+
+template <class Format>
+constexpr FormatKernels kernels_for() {
+  constexpr auto pack = pack_channel<Format>;
+  constexpr auto unpack = unpack_channel<Format>;
+  if constexpr (FloatFormat<Format>) {
+    return {Format::kType, 1, sizeof(typename Format::Element), pack, unpack, copy_row, multiply<Format>};
+  } else {
+    return {Format::kType, Format::kBlocks * kBlock, Format::kFileBytes, pack, unpack, quantize_row, multiply<Format>};
+  }
+}
+
+constexpr FormatKernels kFormats[] = {
+    kernels_for<F32Format>(), kernels_for<F16Format>(), kernels_for<BF16Format>(), kernels_for<Q8_0>(),
+    kernels_for<Q4_0>(),      kernels_for<Q5_0>(),      kernels_for<Q4_K>(),       kernels_for<Q6_K>(),
+};
+
+}  // namespace
+
+// Constant, so that no code of an unsupported instruction set runs when the library loads.
+extern constinit const Kernels kKernels = {
+    .name = FORERUN_ISA_NAME,
+    .formats = kFormats,
+    .format_count = sizeof kFormats / sizeof *kFormats,
+    .f16_cache = {write_slot<F16Format>, attend<F16Format>},
+    .f32_cache = {write_slot<F32Format>, attend<F32Format>},
+    .fold_partial = fold_partial,
+    .finish_partial = finish_partial,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .store_strip = store_strip,
+    .swiglu = swiglu,
+    .max = max_of,
+    .exp_sum = exp_sum,
+};
+
+}  // namespace forerun::FORERUN_ISA

@@ -1,0 +1,75 @@
+// Helpers over the primitives of whichever instruction set this file is being compiled for.
+#pragma once
+
+#include <utility>
+
+#include FORERUN_ISA_HEADER
+
+namespace forerun::FORERUN_ISA {
+
+inline constexpr int kLineBytes = 64;
+inline constexpr float kInfinity = __builtin_inff();
+
+inline constexpr int least(int a, int b) { return a < b ? a : b; }
+
+// Calls body(0) ... body(N - 1), each index a compile-time constant.
+template <int N, class Body>
+[[gnu::always_inline]] inline void unroll(Body body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, N>{});
+}
+
+// Calls body(n) with n, which is in 1..Max, as a compile-time constant.
+template <int Max, class Body>
+[[gnu::always_inline]] inline void with_constant(int n, Body body) {
+  unroll<Max>([&](auto i) {
+    if (n == i + 1) body(std::integral_constant<int, i + 1>{});
+  });
+}
+
+// The first n floats, then `fill`; n may be anything. Tails take the same arithmetic as the rest.
+inline F32 load_up_to(int n, const float* p, float fill = 0) {
+  if (n >= kLanes) return load(p);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < n ? p[i] : fill;
+  return load(lanes);
+}
+
+inline void store_up_to(int n, float* p, F32 a) {
+  if (n >= kLanes) return store(p, a);
+  float lanes[kLanes];
+  store(lanes, a);
+  for (int i = 0; i < n; ++i) p[i] = lanes[i];
+}
+
+// Within 2 ulp. Exactly 1 at 0, and exactly 0 below -87.7, which masking relies on.
+inline F32 exp(F32 x) {
+  x = min(splat(88), max(splat(-88), x));
+  const I32 exponent = round_to_int(x * splat(1.44269504f));
+  const F32 n = to_float(exponent);
+  // ln 2 in two parts, so that the remainder keeps its low bits.
+  const F32 r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  F32 series = splat(1.f / 5040);
+  for (float coefficient : kTaylor) series = fma(series, r, splat(coefficient));
+  return series * as_float((exponent + splat_bits(127)) << 23);
+}
+
+// Memory that a tile requests while it computes: arithmetic hides loads only if they start early.
+struct Prefetch {
+  const uint8_t* next;
+  size_t step;  // bytes to advance for each turn of the tile's loop
+  size_t stream_stride;
+
+  template <int Streams, int Bytes>
+  void advance() {
+    unroll<Streams>([&](auto stream) {
+      unroll<ceil_div(Bytes, kLineBytes)>(
+          [&](auto line) { __builtin_prefetch(next + stream * stream_stride + line * kLineBytes); });
+    });
+    next += step;
+  }
+};
+
+}  // namespace forerun::FORERUN_ISA

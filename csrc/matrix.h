@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels.h"
+#include "os.h"
+
+namespace forerun {
+
+// Hands out weight memory from large regions, so that small matrices share huge pages.
+class Arena {
+ public:
+  // The pointer keeps its region alive.
+  std::shared_ptr<uint8_t> allocate(size_t bytes);
+
+ private:
+  std::shared_ptr<os::Region> region_;
+  size_t used_ = 0;
+};
+
+// A weight matrix in the kernels' layout. It starts as zeros and is filled by pack().
+class Matrix {
+ public:
+  Matrix(Arena& arena, const Kernels& kernels, WeightType type, int channels, int columns);
+
+  // Takes whole channels as a GGUF file stores them. Threads may pack different channels at once.
+  void pack(int first_channel, const uint8_t* file_rows, size_t bytes);
+
+  const FormatKernels& format() const { return format_; }
+  const PackedMatrix& packed() const { return packed_; }
+  int channels() const { return packed_.channels; }
+  int columns() const { return packed_.columns; }
+  int strips() const { return ceil_div(channels(), kStrip); }
+
+ private:
+  size_t row_bytes() const { return size_t(columns()) / format_.file_block_weights * format_.file_block_bytes; }
+
+  const FormatKernels& format_;
+  PackedMatrix packed_;
+  std::shared_ptr<uint8_t> memory_;
+};
+
+}  // namespace forerun

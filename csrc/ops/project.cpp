@@ -1,0 +1,135 @@
+// Matrix products. A task is one strip of channels over a run of rows; the summed axis is never split.
+#include "ops/ops.h"
+
+namespace forerun::ops {
+namespace {
+
+// A task's sums take 32 KiB, and its quantised rows fit in L2 at common widths.
+constexpr int kTaskRows = 128;
+
+struct Task {
+  int strip;
+  int first_row;
+  int rows;
+};
+
+class Product : public Operation {
+ public:
+  Product(const Value& x, std::vector<Projection> projections) : projections_(std::move(projections)) {
+    for (const Projection& projection : projections_) {
+      const Matrix& matrix = *projection.matrix;
+      require(matrix.columns() == x.width, "the matrix does not fit its input");
+      require(projection.bias.empty() || projection.bias.size() == size_t(matrix.channels()),
+              "the bias does not fit its matrix");
+      const auto prepare = matrix.format().prepare_row;
+      const auto known = std::ranges::find(layouts_, prepare);
+      layout_of_.push_back(known - layouts_.begin());
+      if (known == layouts_.end()) layouts_.push_back(prepare);
+    }
+  }
+
+ protected:
+  // Lays the input out once for each kind of weight, then calls body(task, multiply) for each
+  // task, where multiply(projection, strip, sums) computes the task's rows.
+  template <class Body>
+  void for_each_task(const Frame& frame, int strips, const Body& body) const {
+    const Value& x = inputs[0];
+    const int rows = frame.rows(x);
+    const size_t layout_bytes = size_t(ceil_div(x.width, kSpan)) * rows * kMaxSpanBytes;
+    uint8_t* memory = frame.scratch.get<uint8_t>(layout_bytes * layouts_.size());
+    const auto layout = [&](size_t index) { return Activations{memory + index * layout_bytes, rows}; };
+    frame.for_each_row(x, [&](int row) {
+      for (size_t i = 0; i < layouts_.size(); ++i) layouts_[i](frame.row(x, row), x.width, layout(i), row);
+    });
+
+    const int runs = ceil_div(rows, kTaskRows), run_rows = ceil_div(rows, runs);
+    frame.pool.run(runs * strips, [&](int index, int) {
+      const int first_row = index / strips * run_rows;
+      const Task task{index % strips, first_row, std::min(run_rows, rows - first_row)};
+      body(task, [&](size_t projection, int strip, float* sums) {
+        const Matrix& matrix = *projections_[projection].matrix;
+        matrix.format().multiply(matrix.packed(), strip, layout(layout_of_[projection]), task.first_row, task.rows,
+                                 sums);
+      });
+    });
+  }
+
+  const float* bias(size_t projection, int strip) const {
+    const auto& values = projections_[projection].bias;
+    return values.empty() ? nullptr : values.data() + strip * kStrip;
+  }
+
+  int strips_of(size_t projection) const { return projections_[projection].matrix->strips(); }
+
+ private:
+  std::vector<Projection> projections_;
+  std::vector<decltype(FormatKernels::prepare_row)> layouts_;
+  std::vector<size_t> layout_of_;
+};
+
+struct Project : Product {
+  using Product::Product;
+
+  void run(const Frame& frame) const override {
+    int strips = 0;
+    for (size_t i = 0; i < results.size(); ++i) strips += strips_of(i);
+    for_each_task(frame, strips, [&](const Task& task, const auto& multiply) {
+      size_t projection = 0;
+      int strip = task.strip;
+      for (; strip >= strips_of(projection); ++projection) strip -= strips_of(projection);
+      alignas(64) float sums[kTaskRows * kStrip];
+      multiply(projection, strip, sums);
+      const Value& out = results[projection];
+      const int column = strip * kStrip;
+      const float* residual = inputs.size() > 1 ? frame.row(inputs[1], task.first_row) + column : nullptr;
+      frame.kernels.store_strip(sums, task.rows, std::min(kStrip, out.width - column), bias(projection, strip),
+                                residual, frame.row(out, task.first_row) + column, out.width);
+    });
+  }
+};
+
+struct SwiGlu : Product {
+  using Product::Product;
+
+  void run(const Frame& frame) const override {
+    const Value& out = results[0];
+    for_each_task(frame, strips_of(0), [&](const Task& task, const auto& multiply) {
+      const int column = task.strip * kStrip, n = std::min(kStrip, out.width - column);
+      alignas(64) float sums[2][kTaskRows * kStrip];
+      for (size_t i = 0; i < 2; ++i) {
+        multiply(i, task.strip, sums[i]);
+        if (const float* offsets = bias(i, task.strip))
+          frame.kernels.store_strip(sums[i], task.rows, n, offsets, nullptr, sums[i], kStrip);
+      }
+      for (int row = 0; row < task.rows; ++row)
+        frame.kernels.swiglu(sums[0] + row * kStrip, sums[1] + row * kStrip, n,
+                             frame.row(out, task.first_row + row) + column);
+    });
+  }
+};
+
+}  // namespace
+
+std::vector<Value> project(Program& program, Value x, std::vector<Projection> projections,
+                           std::optional<Value> residual) {
+  require(!projections.empty(), "there is nothing to project with");
+  std::vector<Value> inputs{x}, results;
+  for (const Projection& projection : projections)
+    results.push_back(program.new_value(projection.matrix->channels(), x.row_set));
+  if (residual) {
+    require(results.size() == 1 && residual->width == results[0].width && residual->row_set == x.row_set,
+            "the residual does not fit the result");
+    inputs.push_back(*residual);
+  }
+  program.append(std::make_unique<Project>(x, std::move(projections)), inputs, results);
+  return results;
+}
+
+Value swiglu(Program& program, Value x, Projection gate, Projection up) {
+  require(gate.matrix->channels() == up.matrix->channels(), "gate and up differ in width");
+  const Value out = program.new_value(gate.matrix->channels(), x.row_set);
+  program.append(std::make_unique<SwiGlu>(x, std::vector{std::move(gate), std::move(up)}), {x}, {out});
+  return out;
+}
+
+}  // namespace forerun::ops

@@ -1,0 +1,116 @@
+#include "program.h"
+
+#include <stdexcept>
+
+namespace forerun {
+namespace {
+
+constexpr int kNoSlot = -1;
+constexpr int kMaxOutputs = 8 * sizeof(RowSet);
+
+}  // namespace
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+int Frame::rows(const Value& value) const {
+  int total = 0;
+  for (const Segment& segment : segments) total += rows_of(segment, value.row_set);
+  return total;
+}
+
+Value Program::new_value(int width, RowSet row_set) {
+  require(!finished_, "the program is already finished");
+  require(width > 0, "a value needs a width");
+  return values_.emplace_back(Value{int(values_.size()), width, row_set});
+}
+
+void Program::append(std::unique_ptr<Operation> operation, std::vector<Value> inputs, std::vector<Value> results) {
+  for (const Value& input : inputs)
+    require(size_t(input.id) < values_.size() && values_[input.id].width == input.width &&
+                values_[input.id].row_set == input.row_set,
+            "the value belongs to another program");
+  operation->inputs = std::move(inputs);
+  operation->results = std::move(results);
+  operations_.push_back(std::move(operation));
+}
+
+size_t Program::reserve_in_page(size_t bytes) {
+  page_bytes_ += bytes;
+  return page_bytes_ - bytes;
+}
+
+void Program::add_output(const Value& value) {
+  require(outputs_.size() < kMaxOutputs && value.row_set == RowSet(1) << outputs_.size(),
+          "an output must have exactly the rows that are wanted for it");
+  outputs_.push_back(value);
+}
+
+void Program::finish(int pages) {
+  require(!finished_ && pages >= 0, "a program is finished once, with a number of pages");
+  finished_ = true;
+  assign_slots();
+  // At a stride that is a multiple of a cache's way size, a head's pages would evict each other.
+  constexpr size_t kStagger = 16384;
+  if (page_bytes_ % (2 * kStagger) == 0) page_bytes_ += kStagger;
+  pages_ = pages;
+  cache_ = os::Region(page_bytes_ * pages);
+}
+
+void Program::assign_slots() {
+  std::vector<size_t> last_use(values_.size());
+  for (size_t i = 0; i < operations_.size(); ++i) {
+    for (const Value& value : operations_[i]->results) last_use[value.id] = i;
+    for (const Value& value : operations_[i]->inputs) last_use[value.id] = i;
+  }
+  slot_of_.assign(values_.size(), kNoSlot);
+  for (size_t i = 0; i < operations_.size(); ++i)
+    for (const Value& value : operations_[i]->results) {
+      if (std::ranges::any_of(outputs_, [&](const Value& output) { return output.id == value.id; })) continue;
+      auto slot = std::ranges::find_if(slots_, [&](const Value& holder) {
+        return last_use[holder.id] < i && holder.width == value.width && holder.row_set == value.row_set;
+      });
+      if (slot == slots_.end()) slot = slots_.emplace(slot);
+      *slot = value;
+      slot_of_[value.id] = int(slot - slots_.begin());
+    }
+}
+
+void Program::check(const std::vector<Segment>& segments) const {
+  require(finished_, "the program is not finished");
+  for (const Segment& segment : segments) {
+    const size_t rows = segment.tokens.size();
+    require(segment.cached >= 0 && segment.position >= 0, "a segment cannot start before zero");
+    require(segment.cached + rows <= segment.pages.size() * kPageTokens, "a segment has too few pages");
+    require(segment.wanted.size() == outputs_.size(), "a segment must say what it wants of each output");
+    for (int32_t token : segment.tokens) require(token >= 0 && token < vocabulary_, "a token id is out of range");
+    for (int32_t page : segment.pages) require(page >= 0 && page < pages_, "a page is out of range");
+    for (int wanted : segment.wanted) require(wanted >= 0 && size_t(wanted) <= rows, "a segment wants rows it lacks");
+  }
+}
+
+void Program::run(const std::vector<Segment>& segments, const std::vector<std::span<float>>& outputs) {
+  check(segments);
+  require(outputs.size() == outputs_.size(), "each output needs an array");
+  const std::lock_guard lock(pool_->owner());
+  const os::FlushDenormals mode;
+  std::vector<float*> buffers(values_.size());
+  const Frame frame{kernels_, *pool_, segments, buffers, cache_.data(), page_bytes_, scratch_};
+
+  std::vector<size_t> offsets{0};
+  for (const Value& slot : slots_)
+    offsets.push_back(offsets.back() + size_t(frame.rows(slot)) * round_up(slot.width, kLanes));
+  float* memory = slot_memory_.get<float>(offsets.back());
+  for (size_t id = 0; id < values_.size(); ++id)
+    if (slot_of_[id] != kNoSlot) buffers[id] = memory + offsets[slot_of_[id]];
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    require(outputs[i].size() == size_t(frame.rows(outputs_[i])) * outputs_[i].width, "an output has the wrong size");
+    buffers[outputs_[i].id] = outputs[i].data();
+  }
+
+  for (const auto& operation : operations_)
+    if (frame.rows(operation->results[0]) > 0) operation->run(frame);
+}
+
+}  // namespace forerun

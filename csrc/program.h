@@ -1,0 +1,108 @@
+// A forward pass as a list of operations, recorded once and replayed for any batch.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels.h"
+#include "os.h"
+#include "step.h"
+#include "thread_pool.h"
+
+namespace forerun {
+
+// A float matrix of [rows][width] that exists while the program runs.
+struct Value {
+  int id;
+  int width;
+  RowSet row_set;
+};
+
+// Memory that keeps its size between steps. Growing it loses the contents.
+class Scratch {
+ public:
+  template <class T>
+  T* get(size_t count) {
+    if (count * sizeof(T) > region_.size()) region_ = os::Region(count * sizeof(T) * 2);
+    return reinterpret_cast<T*>(region_.data());
+  }
+
+ private:
+  os::Region region_;
+};
+
+// What an operation sees of the step that is running.
+struct Frame {
+  const Kernels& kernels;
+  ThreadPool& pool;
+  const std::vector<Segment>& segments;
+  const std::vector<float*>& buffers;
+  uint8_t* cache;
+  size_t page_bytes;
+  Scratch& scratch;  // the running operation's own
+
+  int rows(const Value& value) const;
+  float* row(const Value& value, int index) const { return buffers[value.id] + size_t(index) * value.width; }
+
+  // Calls body(row) for each row, on several threads only if that repays a barrier.
+  template <class Body>
+  void for_each_row(const Value& value, const Body& body) const {
+    constexpr int kFloatsPerTask = 16384;
+    const int count = rows(value), per_task = std::max(1, kFloatsPerTask / value.width);
+    pool.run(ceil_div(count, per_task), [&](int task, int) {
+      for (int row = task * per_task; row < std::min(count, (task + 1) * per_task); ++row) body(row);
+    });
+  }
+};
+
+struct Operation {
+  virtual ~Operation() = default;
+  virtual void run(const Frame& frame) const = 0;
+
+  std::vector<Value> inputs;
+  std::vector<Value> results;
+};
+
+class Program {
+ public:
+  Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool) : kernels_(kernels), pool_(std::move(pool)) {}
+
+  // Recording. The functions in ops/ops.h build on these.
+  Value new_value(int width, RowSet row_set);
+  void append(std::unique_ptr<Operation> operation, std::vector<Value> inputs, std::vector<Value> results);
+  size_t reserve_in_page(size_t bytes);  // returns the offset
+  void limit_tokens(int vocabulary) { vocabulary_ = std::min(vocabulary_, vocabulary); }
+  void add_output(const Value& value);  // outputs are numbered in the order of these calls
+  void finish(int pages);
+
+  // Runs one step. outputs[i] receives the rows wanted for output i, segment after segment.
+  void run(const std::vector<Segment>& segments, const std::vector<std::span<float>>& outputs);
+
+ private:
+  void assign_slots();
+  void check(const std::vector<Segment>& segments) const;
+
+  const Kernels& kernels_;
+  std::shared_ptr<ThreadPool> pool_;
+  std::vector<std::unique_ptr<Operation>> operations_;
+  std::vector<Value> values_;
+  std::vector<Value> outputs_;
+  int vocabulary_ = INT32_MAX;
+  bool finished_ = false;
+
+  // Values whose lives do not overlap share a slot; an output has none and lives in the caller's array.
+  std::vector<Value> slots_;
+  std::vector<int> slot_of_;
+  Scratch slot_memory_;
+  Scratch scratch_;
+
+  size_t page_bytes_ = 0;
+  int pages_ = 0;
+  os::Region cache_;
+};
+
+void require(bool condition, const char* message);  // throws std::invalid_argument
+
+}  // namespace forerun

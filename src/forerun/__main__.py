@@ -1,0 +1,3 @@
+from forerun.cli.main import main
+
+main()

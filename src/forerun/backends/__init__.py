@@ -1,0 +1,1 @@
+"""The operation vocabulary, and the back ends that run it."""

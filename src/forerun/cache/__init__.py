@@ -1,0 +1,1 @@
+"""Bookkeeping for the state that sequences keep between steps."""

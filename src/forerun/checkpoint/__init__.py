@@ -1,0 +1,1 @@
+"""Finding, reading, quantising and writing weights."""

@@ -1,0 +1,97 @@
+"""Fetches models from the Hugging Face hub into its usual cache, and reuses them without a network."""
+
+import re
+from pathlib import Path
+
+from forerun.checkpoint.gguf_file import part_names
+from forerun.checkpoint.safetensors_file import INDEX_NAME, shard_names
+from forerun.errors import ModelError
+
+_DEFAULT_TAG = "Q4_K_M"
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+    INDEX_NAME,
+)
+
+
+def _gguf_models(files: list[str]) -> list[str]:
+    """The first part of each, without the vision and draft files that sit beside models."""
+    models = (name for name in files if name.endswith(".gguf") and not re.search(r"mmproj|(^|/)mtp-", name))
+    return sorted({part_names(name)[0] for name in models}, key=lambda name: (len(name), name))
+
+
+def _tagged(files: list[str], tag: str) -> str | None:
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
+    return next((name for name in _gguf_models(files) if ending.search(name)), None)
+
+
+def choose_gguf(files: list[str], tag: str | None, source: str) -> str:
+    models = _gguf_models(files)
+    if chosen := _tagged(files, tag or _DEFAULT_TAG) or (tag is None and len(models) == 1 and models[0]):
+        return chosen
+    if not models:
+        raise ModelError(f"{source} has no GGUF model" + (f", so drop ':{tag}'." if tag else " and no safetensors."))
+    raise ModelError(f"{source} has no {tag or _DEFAULT_TAG} file. Name one of these: {', '.join(sorted(models))}.")
+
+
+def _cached(repo: str, tag: str | None, *, any_gguf: bool = False) -> Path | None:
+    """The model, if an earlier download left all of it."""
+    from huggingface_hub import constants
+
+    root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    try:
+        folder = root / "snapshots" / (root / "refs/main").read_text().strip()
+    except OSError:
+        return None
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    if tag is None and {"config.json", "tokenizer.json"} <= set(files):
+        shards = shard_names(folder)
+        if shards and set(shards) <= set(files):
+            return folder
+    models = _gguf_models(files) if any_gguf and tag is None else []
+    name = _tagged(files, tag or _DEFAULT_TAG) or (models[0] if len(models) == 1 else None)
+    return folder / name if name and set(part_names(name)) <= set(files) else None
+
+
+def _download(repo: str, tag: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    def fetch(names: list[str]) -> list[Path]:
+        return [Path(hf_hub_download(repo, name)) for name in names]
+
+    files = list_repo_files(repo)
+    if tag is None and "config.json" in files and {"model.safetensors", INDEX_NAME} & set(files):
+        # Weights come last, so that a folder which has them has everything.
+        folder = fetch([name for name in _SMALL_FILES if name in files])[0].parent
+        fetch(["model.safetensors"] if "model.safetensors" in files else shard_names(folder))
+        return folder
+    return fetch(part_names(choose_gguf(files, tag, repo)))[0]
+
+
+def fetch_model(repo: str, tag: str | None) -> Path:
+    if path := _cached(repo, tag):
+        return path
+    from huggingface_hub import errors
+
+    try:
+        return _download(repo, tag)
+    except errors.GatedRepoError:
+        raise ModelError(f"{repo} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ModelError(
+            f"{repo} is neither a local path nor a model on the hub. Check the name; "
+            "for a private model, run `hf auth login`."
+        ) from None
+    except (OSError, errors.HTTPError) as error:
+        if path := _cached(repo, tag, any_gguf=True):
+            return path
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise ModelError(
+            f"{repo} is not a local path, and could not be downloaded: {reason}. "
+            "Check the name and the connection; a download resumes where it stopped."
+        ) from None

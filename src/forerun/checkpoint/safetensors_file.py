@@ -1,0 +1,73 @@
+"""Reads safetensors headers. The library hides tensors' offsets, and reading in slabs needs them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoint.files import cut_off, foreign_file, open_binary, read_json
+from forerun.checkpoint.tensor import FLOAT_TYPES, Tensor, tensor_bytes
+from forerun.errors import ModelError
+
+INDEX_NAME = "model.safetensors.index.json"
+_TYPES = {weight_type.name: weight_type for weight_type in FLOAT_TYPES}
+_MAX_HEADER = 100_000_000  # the format's own limit
+
+
+def _tensor(path: Path, start: int, name: str, entry: Any) -> Tensor:
+    dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    if dtype not in _TYPES:
+        raise ModelError(
+            f"{path} stores {name} as {dtype}; Forerun reads safetensors in {', '.join(_TYPES)}. "
+            "Use the unquantised model, or a GGUF file of it."
+        )
+    if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+        raise ValueError(f"{name} has a bad shape or offset")
+    if end - begin != tensor_bytes(_TYPES[dtype], shape):
+        raise ValueError(f"the size of {name} does not match its shape")
+    return Tensor(name, shape, path, start + begin, _TYPES[dtype], _TYPES[dtype])
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    with open_binary(path) as file:
+        size, length = path.stat().st_size, int.from_bytes(file.read(8), "little")
+        if length > _MAX_HEADER or file.read(1) != b"{":
+            raise foreign_file(path, "a safetensors file")
+        if 8 + length > size:
+            raise cut_off(path, 8 + length)
+        file.seek(8)
+        header = file.read(length)
+    try:
+        entries = json.loads(header)
+        entries.pop("__metadata__", None)
+        tensors = {name: _tensor(path, 8 + length, name, entry) for name, entry in entries.items()}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ModelError(f"{path} is damaged: {error}. Download it again.") from None
+    if (needed := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
+        raise cut_off(path, needed)
+    return tensors
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The weight files of a model folder; empty if it has none."""
+    if (folder / "model.safetensors").exists():
+        return ["model.safetensors"]
+    if not (folder / INDEX_NAME).exists():
+        return sorted(path.name for path in folder.glob("*.safetensors"))
+    shards = read_json(folder / INDEX_NAME).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
+        raise ModelError(f"{folder / INDEX_NAME} needs a weight_map that names files in its own folder.")
+    return sorted(set(shards.values()))
+
+
+def read_shards(folder: Path) -> dict[str, Tensor]:
+    if not (names := shard_names(folder)):
+        raise ModelError(
+            f"{folder} has no .safetensors or .gguf file. Forerun never reads pickles such as pytorch_model.bin: "
+            "save the model as safetensors."
+        )
+    tensors: dict[str, Tensor] = {}
+    for name in names:
+        if not (folder / name).exists():
+            raise ModelError(f"{folder / name} is missing. Put all {len(names)} shards in one folder.")
+        tensors |= read_safetensors(folder / name)
+    return tensors

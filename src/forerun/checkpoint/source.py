@@ -1,0 +1,93 @@
+"""Opens a model by path or hub name. GGUF and Hugging Face folders end in one form."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoint import gguf_names
+from forerun.checkpoint.files import GGUF_MAGIC, foreign_file, open_binary, read_json
+from forerun.checkpoint.gguf_file import read_gguf
+from forerun.checkpoint.hub import choose_gguf, fetch_model
+from forerun.checkpoint.safetensors_file import read_safetensors, read_shards, shard_names
+from forerun.checkpoint.tensor import Tensor
+from forerun.errors import ArgumentError, ModelError
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Only headers have been read. Names are Hugging Face's throughout."""
+
+    name: str  # as the user gave it
+    path: Path
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    gguf_metadata: dict[str, Any] | None = None
+
+
+def _locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    try:
+        if path.exists():
+            return path
+    except OSError as error:
+        raise ModelError(f"Cannot read {name:.200}: {error.strerror}.") from None
+    match = _HUB_NAME.fullmatch(name)
+    if match and not match[1].endswith((".gguf", ".safetensors")):
+        return fetch_model(match[1], match[2])
+    raise ModelError(
+        f"{name} does not exist. Give a GGUF file, a model folder, or a hub name such as org/repo or org/repo:Q4_K_M."
+    )
+
+
+def _open_gguf(name: str, path: Path) -> Checkpoint:
+    metadata, stored = read_gguf(path)
+    config = gguf_names.config_from_metadata(metadata, str(path))
+    tensors = {}
+    for tensor in stored.values():
+        ours = gguf_names.from_gguf_name(tensor.name)
+        adjacent = gguf_names.has_adjacent_rope(config["model_type"], ours)
+        tensors[ours] = replace(tensor, name=ours, adjacent_rope_head=config.get("head_dim", 0) if adjacent else 0)
+    # GGUF says these with its tensors.
+    if embedding := tensors.get("model.embed_tokens.weight"):
+        config["vocab_size"] = embedding.shape[0]
+    config["tie_word_embeddings"] = "lm_head.weight" not in tensors
+    config["attention_bias"] = "model.layers.0.self_attn.q_proj.bias" in tensors
+    config["mlp_bias"] = "model.layers.0.mlp.up_proj.bias" in tensors
+    generation = {ours: metadata[key] for key, ours in gguf_names.SAMPLING.items() if key in metadata}
+    return Checkpoint(name, path, config, generation, tensors, metadata)
+
+
+def _open_folder(name: str, folder: Path) -> Checkpoint:
+    if not (folder / "config.json").exists():
+        raise ModelError(f"{folder} has no config.json and no GGUF file. Give the whole model folder.")
+    config = read_json(folder / "config.json")
+    if quantization := config.get("quantization_config") or config.get("quantization"):
+        method = quantization.get("quant_method", "MLX") if isinstance(quantization, dict) else quantization
+        raise ModelError(
+            f"{name} has a quantization_config ({method}), which Forerun cannot read. "
+            "Use the unquantised model with quant (--quant), or a GGUF file of it."
+        )
+    return Checkpoint(name, folder, config, read_json(folder / "generation_config.json"), read_shards(folder))
+
+
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
+        raise ArgumentError(f"The model must be a path or a hub name, not {model!r:.80}.")
+    path = _locate(name)
+    if path.is_dir():
+        gguf_files = [file.name for file in path.glob("*.gguf")]
+        if gguf_files and not shard_names(path):
+            return _open_gguf(name, path / choose_gguf(gguf_files, None, name))
+        return _open_folder(name, path)
+    if path.suffix == ".safetensors":
+        read_safetensors(path)  # a fault in the file that was named comes first
+        return _open_folder(name, path.parent)
+    with open_binary(path) as file:
+        if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
+            raise foreign_file(path, "a GGUF or safetensors file")
+    return _open_gguf(name, path)

@@ -1,0 +1,37 @@
+"""Gives commands the flags that options.py defines."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import typer
+
+from forerun.options import definitions
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+ModelArgument: TypeAlias = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A GGUF file, a model folder, org/repo or org/repo:Q4_K_M.")
+]
+JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def with_options(group: type, panel: str, only: Collection[str] | None = None) -> Callable[[Command], Command]:
+    """Adds a flag for each option; the command receives them as **options, None where not given."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        for name, option in definitions(group).items():
+            if only is None or name in only:
+                shown = False if option.default is None or panel == "Sampling" else str(option.default)
+                flag = typer.Option(*option.flags.split(), help=option.help, show_default=shown, rich_help_panel=panel)
+                annotation: Any = Annotated[option.flag_type | None, flag]
+                parameters.append(
+                    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+                )
+                command.__annotations__[name] = annotation
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate

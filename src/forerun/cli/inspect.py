@@ -1,0 +1,45 @@
+"""forerun inspect"""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from forerun.cli.flags import JsonFlag, ModelArgument, with_options
+from forerun.jobs.describe import describe
+from forerun.options import LoadOptions, resolve
+from forerun.system import format_bytes
+
+
+@with_options(LoadOptions, "Model", only=["quant", "ctx_size", "kv_type"])
+def inspect(
+    model: ModelArgument,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Show a model's family, tensors and memory needs, and the kernels that would run it.
+
+    Example: forerun inspect HuggingFaceTB/SmolLM2-360M-Instruct --quant q4_0
+    """
+    settings = resolve(LoadOptions, options)
+    facts = describe(model, settings["quant"], settings["kv_type"], settings["ctx_size"])
+    if as_json:
+        print(json.dumps(facts))
+        return
+    lines = {
+        "Path": facts["path"],
+        "Family": f"{facts['family']}, {facts['parameters']:,} parameters",
+        "Layers": f"{facts['layers']} of width {facts['hidden_size']}",
+        "Heads": f"{facts['attention_heads']} query and {facts['kv_heads']} KV, of size {facts['head_dim']}",
+        "Vocabulary": f"{facts['vocab_size']:,} tokens; replies end on {facts['end_token_ids']}",
+        "Chat template": "yes" if facts["has_chat_template"] else "none",
+        "Tensors": ", ".join(f"{count} {name}" for name, count in facts["tensor_types"].items()),
+        "Memory": f"{format_bytes(facts['weight_bytes'])} of weights, and up to {format_bytes(facts['kv_bytes'])} "
+        f"of KV cache for {facts['ctx_size']:,} tokens; {format_bytes(facts['available_bytes'])} is available",
+        "Kernels": f"{facts['kernels']}, threads: {facts['threads']}",
+    }
+    for label, value in lines.items():
+        print(f"{label:<15}{value}")
+    for tensor in facts["tensors"] if tensors else ():
+        print(f"{tensor['name']:<55}{tensor['type']:<6}{' x '.join(map(str, tensor['shape']))}")

@@ -1,0 +1,63 @@
+"""The forerun command. A user's mistake exits with 2 and one message."""
+
+import io
+import logging
+import signal
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from forerun import __version__
+from forerun.cli.convert import convert
+from forerun.cli.inspect import inspect
+from forerun.cli.output import note
+from forerun.cli.perplexity import perplexity
+from forerun.cli.run import run
+from forerun.errors import ForerunError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, convert, inspect, perplexity):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"forerun {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Fast LLM inference on CPUs, with speculation that never changes a token."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file or pipe gets UTF-8 whatever the locale; a terminal shows what it can.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("forerun: %(message)s"))
+    logging.getLogger("forerun").addHandler(handler)
+    logging.getLogger("forerun").setLevel(logging.INFO)
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+    # Unwinds, so that a half-written file is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="forerun")
+    except ForerunError as error:
+        note(f"error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        note(
+            "error: The system ran out of memory. Use a smaller context (-c), fewer bits (--quant) or a smaller model."
+        )
+        sys.exit(2)

@@ -1,0 +1,60 @@
+"""Results go to standard output; everything in this file goes to standard error."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn, TimeRemainingColumn
+from rich.progress import Progress as ProgressBar
+
+from forerun.backends.ops import Progress
+from forerun.engine.results import Completion
+
+_QUIET_SECONDS = 0.5  # quicker work shows no progress
+_LOG_SECONDS = 2.0  # between lines, where there is no terminal to redraw
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Progress]:
+    console = Console(stderr=True)
+    columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    bar = ProgressBar(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
+    task = bar.add_task(label)
+    due = time.monotonic() + _QUIET_SECONDS
+
+    def report(done: int, total: int) -> None:
+        nonlocal due
+        if done >= total or time.monotonic() < due:
+            bar.live.stop()
+        elif console.is_terminal:
+            bar.start()
+            bar.update(task, completed=done, total=total, refresh=True)
+        else:
+            note(f"{label}: {done / total:.0%}")
+            due = time.monotonic() + _LOG_SECONDS
+
+    try:
+        yield report
+    finally:
+        bar.live.stop()
+
+
+def summary(completion: Completion, ctx_size: int) -> str:
+    timings = completion.timings
+    parts = [
+        f"prompt: {timings.prompt_n} tokens at {timings.prompt_per_second:.0f}/s",
+        f"reply: {timings.predicted_n} tokens at {timings.predicted_per_second:.1f}/s",
+    ]
+    if timings.draft_n:
+        share = timings.draft_n_accepted / timings.draft_n
+        parts.append(f"drafts: {timings.draft_n_accepted} of {timings.draft_n} accepted ({share:.0%})")
+    if completion.finish_reason == "length":
+        full = timings.prompt_n + timings.predicted_n >= ctx_size
+        parts.append("cut off: the context is full (raise -c)" if full else "cut off at the limit of -n")
+    return " | ".join(parts)

@@ -1,0 +1,41 @@
+"""forerun perplexity"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun.cli.flags import JsonFlag, ModelArgument, with_options
+from forerun.cli.output import progress
+from forerun.jobs.perplexity import measure_perplexity
+from forerun.llm import LLM
+from forerun.options import LoadOptions, definitions
+from forerun.textfile import read_text
+
+
+@with_options(LoadOptions, "Model", only=definitions(LoadOptions).keys() - {"ctx_size"})
+def perplexity(
+    model: ModelArgument,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The text to score.")],
+    ctx_size: Annotated[int, typer.Option("-c", "--ctx-size", min=4, help="Tokens in a chunk.")] = 512,
+    chunks: Annotated[int | None, typer.Option("--chunks", min=1, help="Stop after this many chunks.")] = None,
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Measure perplexity as llama-perplexity does: on the second half of each chunk.
+
+    Example: forerun perplexity smollm2.gguf wiki.test.raw --chunks 8
+    """
+    text = read_text(file)
+    llm = LLM(model, ctx_size=ctx_size, spec_type="none", **options)
+    with progress("Scoring") as report:
+        result = measure_perplexity(llm, text, chunks, report)
+    if as_json:
+        print(json.dumps(asdict(result)))
+    else:
+        print(
+            f"Perplexity: {result.perplexity:.4f} +/- {result.standard_error:.4f} "
+            f"({result.scored_tokens:,} tokens in {result.chunks} chunks of {ctx_size})"
+        )

@@ -1,0 +1,70 @@
+"""forerun run"""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun.cli.flags import JsonFlag, ModelArgument, with_options
+from forerun.cli.reply import Replier
+from forerun.errors import ArgumentError
+from forerun.llm import LLM
+from forerun.options import CallOptions, ModelOptions, SamplingOptions, resolve, subset
+from forerun.text.chat import Message
+from forerun.textfile import decode_text, read_text
+
+INTERRUPTED = 130
+
+
+def _gather_prompt(prompt: str | None, file: Path | None) -> str | None:
+    """None means that the user wants to chat."""
+    piped = sys.stdin is not None and not sys.stdin.isatty()
+    if file is not None and str(file) != "-":
+        document = read_text(file)
+    elif piped or file is not None:
+        document = decode_text(sys.stdin.buffer.read(), "Standard input")
+    elif prompt is None:
+        return None
+    else:
+        document = ""
+    if not (text := "\n\n".join(part for part in (prompt, document) if part)):
+        raise ArgumentError("The prompt is empty. Give it as an argument, with -f FILE, or on standard input.")
+    return text
+
+
+@with_options(SamplingOptions, "Sampling")
+@with_options(ModelOptions, "Model")
+def run(
+    model: ModelArgument,
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Leave it out to chat.")] = None,
+    file: Annotated[Path | None, typer.Option("-f", "--file", help="A text to put after the prompt.")] = None,
+    system: Annotated[str | None, typer.Option("--system", "-sys", help="The system message.")] = None,
+    think: Annotated[
+        bool | None, typer.Option("--think/--no-think", help="Switch reasoning, if the model's template can.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Stream a reply, or chat. Piped input follows the prompt.
+
+    Example: forerun run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?" --quant q8_0
+    """
+    sampling = subset(CallOptions, options)
+    resolve(CallOptions, sampling)  # a bad flag should not wait for a download
+    if raw and (system is not None or think is not None):
+        raise ArgumentError("--raw skips the chat template, which --system, --think and --no-think need.")
+    text = _gather_prompt(prompt, file)
+    if raw and text is None:
+        raise ArgumentError("--raw needs a text to continue: an argument, -f FILE or standard input.")
+
+    llm = LLM(model, **subset(ModelOptions, options))
+    replier = Replier(llm, sampling, {} if think is None else {"enable_thinking": think}, as_json)
+    opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+    if text is None:
+        from forerun.cli.chat import chat
+
+        chat(replier, opening)
+    elif replier.reply(text if raw else [*opening, {"role": "user", "content": text}]).finish_reason == "cancelled":
+        raise typer.Exit(INTERRUPTED)

@@ -1,0 +1,111 @@
+"""A request that samples a reply, and the rule by which it accepts drafts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forerun.cache.pages import PageTable
+from forerun.checkpoint.tensor import Floats
+from forerun.engine.request import Request
+from forerun.engine.results import Completion, FinishReason, Timings, TokenLogprobs
+from forerun.sampling.sampler import Sampler, log_probabilities
+from forerun.speculation.choice import Speculation
+from forerun.speculation.protocol import DraftRequest
+from forerun.text.detokenizer import Detokenizer
+from forerun.text.tokenizer import Tokenizer
+
+
+class Generation(Request):
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        cache: PageTable,
+        options: Mapping[str, Any],
+        *,
+        ctx_size: int,
+        tokenizer: Tokenizer,
+        speculation: Speculation | None,
+        starts_text: bool,
+    ) -> None:
+        """`starts_text` says that the reply is a text of its own, and does not continue the prompt."""
+        super().__init__(prompt, cache)
+        self.speculation = speculation
+        self._tokenizer = tokenizer
+        self._sampler = Sampler(options, len(prompt), tokenizer.end_ids)
+        self._max_length = min(
+            ctx_size, len(prompt) + (ctx_size if options["max_tokens"] is None else options["max_tokens"])
+        )
+        stops = options["stop"] or []
+        self._stop_strings = [stop for stop in stops if isinstance(stop, str)]
+        self._end_ids = tokenizer.end_ids | {stop for stop in stops if isinstance(stop, int)}
+        self._alternatives: int | None = options["logprobs"]
+        self._drop_first_space = starts_text and tokenizer.pads_first_word
+        self._prompt_seconds = self._reply_seconds = 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        super().restart()
+        self.pieces: list[str] = []  # the text that each token released
+        self._logprobs: list[TokenLogprobs] = []
+        self._detokenizer = Detokenizer(self._stop_strings, drop_first_space=self._drop_first_space)
+        self._drafted = self._accepted = 0
+        self._finish_reason: FinishReason = "length"
+        self.finished = self.length == self._max_length
+
+    def draft_request(self) -> DraftRequest | None:
+        if self.speculation is None or self.length == self.prompt_length or self.cache.length + 1 < self.length:
+            return None
+        # A round ends with one token of the target's own, which needs room too.
+        limit = min(self.speculation.n_max, self._max_length - self.length - 1)
+        return DraftRequest(self, self.tokens, limit, self.speculation.p_min, self._sampler) if limit > 0 else None
+
+    def logit_rows(self, fed: int) -> int:
+        return int(self.cache.length + fed == self.length)
+
+    def commit(self, fed: int, draft: Sequence[int], logits: Floats, seconds: float) -> None:
+        if self.pieces:
+            self._reply_seconds += seconds
+        else:
+            self._prompt_seconds += seconds
+        if not len(logits):
+            self.cache.length += fed
+            return
+        # Row i is valid if the first i drafted tokens are the ones that sampling gives anyway.
+        self._drafted += len(draft)
+        for row, guess in zip(logits, [*draft, None], strict=True):
+            token = self._sampler.sample(row, self.tokens)
+            self._accepted += token == guess
+            self._emit(token, row)
+            if self.finished or token != guess:
+                break
+        self.cache.keep(self.length - 1)
+
+    def _emit(self, token: int, logits: Floats) -> None:
+        self.tokens.append(token)
+        if self._alternatives is not None:
+            self._logprobs.append(TokenLogprobs(token, *log_probabilities(logits, token, self._alternatives)))
+        ended = token in self._end_ids
+        last = ended or self.length == self._max_length
+        self.pieces.append(self._detokenizer.push(b"" if ended else self._tokenizer.token_bytes(token), last=last))
+        if ended or self._detokenizer.stopped:
+            self._finish_reason = "stop"
+        self.finished = last or self._detokenizer.stopped
+
+    def completion(self) -> Completion:
+        if self.error:
+            raise self.error
+        # Counted once: after a cancellation, a step on another thread may still add tokens.
+        finished, count = self.finished, len(self.pieces)
+        return Completion(
+            text="".join(self.pieces[:count]),
+            token_ids=self.tokens[self.prompt_length : self.prompt_length + count].tolist(),
+            finish_reason=self._finish_reason if finished else "cancelled",
+            timings=Timings(
+                prompt_n=self.prompt_length,
+                prompt_ms=1000 * self._prompt_seconds,
+                predicted_n=count,
+                predicted_ms=1000 * self._reply_seconds,
+                draft_n=self._drafted,
+                draft_n_accepted=self._accepted,
+            ),
+            logprobs=None if self._alternatives is None else self._logprobs[:count],
+        )

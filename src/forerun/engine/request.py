@@ -1,0 +1,70 @@
+"""A sequence on its way through the engine."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Sequence
+
+from forerun.cache.pages import PageTable
+from forerun.checkpoint.tensor import Floats
+from forerun.errors import ForerunError
+from forerun.speculation.choice import Speculation
+from forerun.speculation.protocol import DraftRequest
+
+
+class Request(ABC):
+    """Between steps, cache.length < len(tokens) until it is done: what is not cached is fed next."""
+
+    speculation: Speculation | None = None
+
+    def __init__(self, prompt: Sequence[int], cache: PageTable) -> None:
+        self.tokens = array("i", prompt)
+        self.prompt_length = len(prompt)
+        self.cache = cache
+        self.finished = False
+        self.cancelled = False  # any thread may set this
+        self.error: ForerunError | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.finished or self.cancelled or self.error is not None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    def draft_request(self) -> DraftRequest | None:
+        """What to ask a drafter, if the request can use a draft in this step."""
+        return None
+
+    @abstractmethod
+    def logit_rows(self, fed: int) -> int:
+        """How many of the next `fed` tokens, counted from their end, need logits."""
+
+    @abstractmethod
+    def commit(self, fed: int, draft: Sequence[int], logits: Floats, seconds: float) -> None:
+        """Takes the result of a pass over `fed` tokens and the draft, and keeps a prefix of its rows."""
+
+    def restart(self) -> None:
+        """Forgets all progress. The same tokens will come again, so readers need not know."""
+        del self.tokens[self.prompt_length :]
+        self.cache.keep(0)
+        self.finished = False
+
+
+class Scoring(Request):
+    """Reads a text without sampling, and hands on the logits of its rows from `first_row`."""
+
+    def __init__(
+        self, tokens: Sequence[int], cache: PageTable, first_row: int, on_logits: Callable[[int, Floats], None]
+    ) -> None:
+        super().__init__(tokens, cache)
+        self._first_row, self._on_logits = first_row, on_logits
+
+    def logit_rows(self, fed: int) -> int:
+        return max(0, min(fed, self.cache.length + fed - self._first_row))
+
+    def commit(self, fed: int, draft: Sequence[int], logits: Floats, seconds: float) -> None:
+        self.cache.length += fed
+        if len(logits):
+            self._on_logits(self.cache.length - len(logits), logits)
+        self.finished = self.cache.length == self.length

@@ -1,0 +1,37 @@
+"""Describes a model from its headers, without loading it."""
+
+import math
+import os
+from collections import Counter
+from typing import Any
+
+from forerun.backends.cpu import instruction_set
+from forerun.runner.blueprint import Blueprint
+from forerun.system import available_memory, default_threads
+
+
+def describe(model: str | os.PathLike[str], quant: str | None, kv_type: str, ctx_size: int | None) -> dict[str, Any]:
+    blueprint = Blueprint.open(model, quant)
+    config, tensors = blueprint.network.config, blueprint.network.tensors
+    context = ctx_size or config.max_position_embeddings
+    return {
+        "path": str(blueprint.checkpoint.path),
+        "family": config.model_type,
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
+        "layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "attention_heads": config.num_attention_heads,
+        "kv_heads": config.num_key_value_heads,
+        "head_dim": config.head_dim,
+        "vocab_size": config.vocab_size,
+        "has_chat_template": blueprint.tokenizer.chat_template is not None,
+        "end_token_ids": sorted(blueprint.tokenizer.end_ids),
+        "tensor_types": dict(Counter(tensor.type.name for tensor in tensors).most_common()),
+        "weight_bytes": blueprint.weight_bytes,
+        "ctx_size": context,
+        "kv_bytes": context * blueprint.kv_bytes_per_token(kv_type),
+        "available_bytes": available_memory(),
+        "kernels": instruction_set(),
+        "threads": default_threads(),
+        "tensors": [{"name": tensor.name, "shape": tensor.shape, "type": tensor.type.name} for tensor in tensors],
+    }

@@ -1,0 +1,216 @@
+"""The public entry point."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias, Unpack, cast
+
+import numpy as np
+
+from forerun.backends.ops import Progress
+from forerun.checkpoint.tensor import Floats
+from forerun.engine.engine import Engine
+from forerun.engine.generation import Generation
+from forerun.engine.request import Scoring
+from forerun.engine.results import Completion
+from forerun.engine.stream import Stream
+from forerun.errors import ArgumentError, ContextLengthError, ForerunError, ForerunWarning, NotEnoughMemoryError
+from forerun.options import CallOptions, ModelOptions, SpeculationOptions, check_token_ids, resolve, subset
+from forerun.runner.blueprint import Blueprint
+from forerun.runner.memory import plan_memory
+from forerun.runner.model import Model, open_backend
+from forerun.speculation.choice import choose_speculation, draft_limit, uses_draft_model
+from forerun.speculation.draft_simple import DraftSimple, check_same_tokenizer
+from forerun.system import available_memory, format_bytes
+from forerun.text.chat import ChatTemplate, Message
+
+Prompt: TypeAlias = str | Sequence[int]
+
+_log = logging.getLogger("forerun")
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+
+
+def _open_models(model: str | os.PathLike[str], options: Mapping[str, Any]) -> list[Blueprint]:
+    """The target, then the draft model if one is used."""
+    draft = options["spec_draft_model"]
+    draft_limit(options, has_draft_model=draft is not None)
+    models = [Blueprint.open(model, options["quant"])]
+    if uses_draft_model(options, has_draft_model=draft is not None):
+        models.append(Blueprint.open(draft, options["quant"]))
+        check_same_tokenizer(*models)
+    elif draft is not None:
+        warnings.warn(
+            f"spec_type {options['spec_type']} uses no draft model, so {draft} is not loaded.",
+            ForerunWarning,
+            stacklevel=3,
+        )
+    return models
+
+
+class LLM:
+    """A loaded model. Threads may share it: their calls are batched, and each gets what it would alone.
+
+    `model` is a GGUF file, a Hugging Face folder, "org/repo" or "org/repo:Q4_K_M". The options are
+    those of `forerun.options.ModelOptions`, and for each call those of `CallOptions`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Unpack[ModelOptions]) -> None:
+        settings = resolve(ModelOptions, options)
+        target, *drafts = _open_models(model, settings)
+        backend = open_backend(settings["device"], settings["threads"])
+        kv_type, batch_size = settings["kv_type"], settings["batch_size"]
+        plan = plan_memory([target, *drafts], kv_type, settings["ctx_size"], available_memory())
+
+        self._ctx_size, self._vocab_size = plan.ctx_size, target.network.config.vocab_size
+        self._tokenizer = target.tokenizer
+        self._template = ChatTemplate(target.tokenizer, target.checkpoint.name)
+        self._defaults = {**target.sampling_defaults(), **subset(SpeculationOptions, settings)}
+        self._open_engine: Engine | None = Engine(Model(target, backend, kv_type, plan.pages), batch_size)
+        self._model_drafter = None
+        if drafts:
+            draft_model = Model(drafts[0], backend, kv_type, plan.pages)
+            self._model_drafter = DraftSimple(draft_model, self._vocab_size, batch_size)
+
+        speculation = choose_speculation(settings, self._model_drafter)
+        _log.info(
+            "%s %s (%s), context %d, %s, drafter: %s",
+            target.network.config.model_type,
+            target.main_type.name,
+            format_bytes(target.weight_bytes),
+            plan.ctx_size,
+            backend.description,
+            speculation.name if speculation else "none",
+        )
+
+    @property
+    def ctx_size(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._ctx_size
+
+    def generate(self, prompt: Prompt, **options: Unpack[CallOptions]) -> Completion:
+        """Continues a text, or a list of token ids, with no chat template."""
+        return self._complete([self._generation(self._prompt_ids(prompt), options, chat=False)])[0]
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Completion:
+        """Replies to [{"role": ..., "content": ...}, ...] through the model's chat template."""
+        prompt = self._template.encode(messages, chat_template_kwargs)
+        return self._complete([self._generation(prompt, options, chat=True)])[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Sequence[Message],
+        *,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        on_prompt_progress: Progress | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream:
+        """Like generate() or, given messages, chat(). `on_prompt_progress` gets (tokens read, in all)."""
+        return Stream(self._engine, self._either(prompt, chat_template_kwargs, options), on_prompt_progress)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt | Sequence[Message]],
+        *,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> list[Completion]:
+        """Runs prompts, or lists of messages, together. The results are in their order."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise ArgumentError("generate_batch takes a list of prompts; for a single one, use generate.")
+        return self._complete([self._either(prompt, chat_template_kwargs, options) for prompt in prompts])
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that generate() would feed for this text."""
+        if not isinstance(text, str):
+            raise ArgumentError(f"tokenize takes text, not {type(text).__name__}.")
+        return self._tokenizer.encode(text)
+
+    def logits(self, token_ids: Sequence[int]) -> Floats:
+        """float32 [tokens, vocabulary]; row i predicts token i + 1."""
+        ids = self._checked(self._prompt_ids(token_ids), room_for_reply=0)
+        try:
+            out = np.empty((len(ids), self._vocab_size), np.float32)
+        except MemoryError:
+            size = format_bytes(4 * len(ids) * self._vocab_size)
+            raise NotEnoughMemoryError(f"The logits of {len(ids):,} tokens take {size}. Pass fewer.") from None
+
+        def store(first: int, rows: Floats) -> None:
+            out[first : first + len(rows)] = rows
+
+        self._score(ids, 0, store)
+        return out
+
+    def close(self) -> None:
+        """Frees the model's memory and threads, as dropping the object does. Open streams still finish."""
+        self._open_engine = self._model_drafter = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if (engine := self._open_engine) is None:
+            raise ForerunError("This LLM was closed. Load the model again.")
+        return engine
+
+    def _score(self, ids: Sequence[int], first_row: int, on_logits: Callable[[int, Floats], None]) -> None:
+        self._engine.run([Scoring(ids, self._engine.new_cache(), first_row, on_logits)])
+
+    def _complete(self, requests: Sequence[Generation]) -> list[Completion]:
+        self._engine.run(requests)
+        return [request.completion() for request in requests]
+
+    def _prompt_ids(self, prompt: object) -> Iterable[object]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt)
+        if _is_chat(prompt):
+            raise ArgumentError("The prompt is a list of messages: pass it to chat() or stream().")
+        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+            raise ArgumentError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+        return cast(Iterable[object], prompt.tolist() if hasattr(prompt, "tolist") else prompt)
+
+    def _checked(self, prompt: Iterable[object], room_for_reply: int) -> list[int]:
+        if not (ids := check_token_ids(prompt, self._vocab_size, "The prompt")):
+            raise ArgumentError("The prompt is empty. Give it at least one token.")
+        if len(ids) + room_for_reply > self._ctx_size:
+            raise ContextLengthError(
+                f"The prompt has {len(ids):,} tokens, but the context holds {self._ctx_size:,}"
+                f"{', reply included' * room_for_reply}. Shorten it, or raise ctx_size (-c)."
+            )
+        return ids
+
+    def _either(self, prompt: object, variables: Mapping[str, object] | None, options: CallOptions) -> Generation:
+        if _is_chat(prompt):
+            return self._generation(
+                self._template.encode(cast(Sequence[Message], prompt), variables), options, chat=True
+            )
+        if variables:
+            raise ArgumentError("chat_template_kwargs needs messages; a plain prompt has no template.")
+        return self._generation(self._prompt_ids(prompt), options, chat=False)
+
+    def _generation(self, prompt: Iterable[object], options: CallOptions, *, chat: bool) -> Generation:
+        settings = resolve(CallOptions, self._defaults, options)
+        check_token_ids(settings["logit_bias"] or (), self._vocab_size, "logit_bias")
+        check_token_ids((stop for stop in settings["stop"] or () if isinstance(stop, int)), self._vocab_size, "stop")
+        return Generation(
+            self._checked(prompt, room_for_reply=1),
+            self._engine.new_cache(),
+            settings,
+            ctx_size=self._ctx_size,
+            tokenizer=self._tokenizer,
+            speculation=choose_speculation(settings, self._model_drafter),
+            starts_text=chat,
+        )

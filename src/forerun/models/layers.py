@@ -1,0 +1,55 @@
+"""The blocks that families share. Attributes have the checkpoints' names."""
+
+from forerun.backends.ops import Ops, Rows
+from forerun.models.config import DecoderConfig
+from forerun.models.weights import Weights
+
+
+class RmsNorm:
+    def __init__(self, config: DecoderConfig, weights: Weights, name: str, width: int | None = None) -> None:
+        self.weight = weights.take(f"{name}.weight", width or config.hidden_size)
+        self.epsilon = config.rms_norm_eps
+
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.rms_norm(x, self.weight, self.epsilon)
+
+
+class Attention:
+    """Grouped-query attention with rotary positions."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        weights: Weights,
+        name: str,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+    ) -> None:
+        width, self.head_dim, self.kv_heads = config.hidden_size, config.head_dim, config.num_key_value_heads
+        query_width, kv_width = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
+        self.q_proj = weights.linear(f"{name}.q_proj", query_width, width, qkv_bias)
+        self.k_proj = weights.linear(f"{name}.k_proj", kv_width, width, qkv_bias)
+        self.v_proj = weights.linear(f"{name}.v_proj", kv_width, width, qkv_bias)
+        self.o_proj = weights.linear(f"{name}.o_proj", width, query_width, output_bias)
+        self.q_norm = RmsNorm(config, weights, f"{name}.q_norm", self.head_dim) if qk_norm else None
+        self.k_norm = RmsNorm(config, weights, f"{name}.k_norm", self.head_dim) if qk_norm else None
+
+    def __call__(self, ops: Ops[Rows], x: Rows, angles: Rows, residual: Rows) -> Rows:
+        q, k, v = ops.linears(x, self.q_proj, self.k_proj, self.v_proj)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(ops, q), self.k_norm(ops, k)
+        mixed = ops.attention(ops.rope(q, angles), ops.rope(k, angles), v, self.kv_heads, self.head_dim**-0.5)
+        return ops.linear(mixed, self.o_proj, residual)
+
+
+class Mlp:
+    def __init__(self, config: DecoderConfig, weights: Weights, name: str, *, bias: bool = False) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        self.gate_proj = weights.linear(f"{name}.gate_proj", inner, width, bias)
+        self.up_proj = weights.linear(f"{name}.up_proj", inner, width, bias)
+        self.down_proj = weights.linear(f"{name}.down_proj", width, inner, bias)
+
+    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows) -> Rows:
+        return ops.linear(ops.swiglu(x, self.gate_proj, self.up_proj), self.down_proj, residual)

@@ -1,0 +1,14 @@
+"""Qwen3 (arXiv:2505.09388): Llama with a norm on each query and key head, before the rotation."""
+
+from functools import partial
+
+from forerun.models.config import DecoderConfig, Settings
+from forerun.models.decoder import Decoder
+from forerun.models.layers import Attention
+from forerun.models.weights import Weights
+
+
+def build(settings: Settings, weights: Weights) -> Decoder:
+    bias = bool(settings.get("attention_bias"))
+    attention = partial(Attention, qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return Decoder(DecoderConfig.parse(settings, default_head_dim=128), weights, attention)

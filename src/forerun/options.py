@@ -1,0 +1,231 @@
+"""Every option, defined once. Python keywords, their checks and the flags all come from here.
+
+None always means "not set".
+"""
+
+import difflib
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Annotated, Any, TypedDict, TypeVar, cast, get_type_hints
+
+from forerun.errors import ArgumentError
+
+QUANTS = ("q8_0", "q5_0", "q4_0", "bf16", "f16", "f32")
+SPEC_TYPES = ("auto", "none", "ngram-simple", "draft-simple")
+_MAX_COUNT = 2**31 - 1
+
+
+class _UnusableError(Exception):
+    """Says what a value must be."""
+
+
+@dataclass(frozen=True)
+class Option:
+    flags: str  # separated by spaces
+    help: str
+    check: Callable[[Any], Any]  # returns the value in its plain form
+    flag_type: Any = str
+    default: Any = None
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _whole(flags: str, help: str, low: int, high: int = _MAX_COUNT, **more: int) -> Option:
+    """`unset` is the value with which llama.cpp asks for the default."""
+
+    def check(value: Any) -> int | None:
+        if _is_whole(value) and value == more.get("unset"):
+            return None
+        if not (_is_whole(value) and low <= value <= high):
+            raise _UnusableError(f"a whole number from {low}" + (" up" if high == _MAX_COUNT else f" to {high}"))
+        return int(value)
+
+    return Option(flags, help, check, int, more.get("default"))
+
+
+def _real(flags: str, help: str, low: float, high: float, default: float | None = None) -> Option:
+    def check(value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+            raise _UnusableError(f"a number from {low:g} to {high:g}")
+        return float(value)
+
+    return Option(flags, help, check, float, default)
+
+
+def _choice(flags: str, help: str, choices: Sequence[str], default: str | None = None) -> Option:
+    def check(value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in choices:
+            raise _UnusableError(f"one of {', '.join(choices)}")
+        return value.lower()
+
+    return Option(flags, f"{help} One of {', '.join(choices)}.", check, str, default)
+
+
+def _check_switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise _UnusableError("True or False")
+    return value
+
+
+def _check_name(value: Any) -> Any:
+    if not isinstance(value, str | PathLike):
+        raise _UnusableError("a path or a model name")
+    return value
+
+
+def _check_stop(value: Any) -> list[str | int]:
+    stops = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    if not all((isinstance(stop, str) and stop) or _is_whole(stop) for stop in stops):
+        raise _UnusableError("a non-empty string, or a list of such strings and token ids")
+    return [stop if isinstance(stop, str) else int(stop) for stop in stops]
+
+
+def _check_logit_bias(value: Any) -> dict[int, float]:
+    """Also takes ids as strings, as JSON has them, and the flag's list of ID+BIAS and ID-BIAS."""
+    try:
+        if isinstance(value, Mapping):
+            pairs = list(value.items())
+        else:
+            ids = [text[: len(text) - len(text.lstrip("0123456789"))] for text in value]
+            pairs = [(token, text[len(token) :]) for token, text in zip(ids, value, strict=True)]
+        biases = {int(str(token)): float(bias) for token, bias in pairs}
+    except (TypeError, ValueError, AttributeError):
+        biases = {0: math.nan}
+    if not all(bias <= 1e6 for bias in biases.values()):
+        raise _UnusableError("a mapping from token ids to numbers up to 1e6 (as a flag: ID+BIAS or ID-BIAS)")
+    return biases
+
+
+class SpeculationOptions(TypedDict, total=False):
+    """Set when a model is loaded; a call may set them again for itself."""
+
+    spec_type: Annotated[str | None, _choice("--spec-type", "How to draft.", SPEC_TYPES, "auto")]
+    spec_n_max: Annotated[int | None, _whole("--draft-max --spec-draft-n-max", "Longest draft.", 0, 1024)]
+    spec_n_min: Annotated[
+        int | None, _whole("--draft-min --spec-draft-n-min", "Discard shorter drafts.", 0, 1024, default=0)
+    ]
+    spec_p_min: Annotated[
+        float | None,
+        _real("--draft-p-min --spec-draft-p-min", "A draft model stops below this confidence.", 0, 1, 0),
+    ]
+
+
+class LoadOptions(TypedDict, total=False):
+    quant: Annotated[str | None, _choice("--quant", "Convert float weights to this type.", QUANTS)]
+    device: Annotated[str | None, _choice("--device", "Where to run.", ("cpu", "torch-cpu"), "cpu")]
+    threads: Annotated[
+        int | None,
+        _whole("-t --threads", "Threads; by default, the cores that the process may use.", 1, 1024, unset=-1),
+    ]
+    ctx_size: Annotated[
+        int | None,
+        _whole("-c --ctx-size", "Tokens of prompt plus reply; by default the model's, if it fits.", 2, unset=0),
+    ]
+    batch_size: Annotated[int | None, _whole("-b --batch-size", "Prompt tokens in one pass.", 1, default=256)]
+    kv_type: Annotated[str | None, _choice("--kv-type", "Type of the KV cache.", ("f16", "f32"), "f16")]
+
+
+class ModelOptions(LoadOptions, SpeculationOptions, total=False):
+    spec_draft_model: Annotated[
+        str | PathLike[str] | None,
+        Option(
+            "--draft-model --spec-draft-model --model-draft -md",
+            "A smaller model with the same tokenizer, to draft with.",
+            _check_name,
+        ),
+    ]
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The model's generation config overrides these defaults."""
+
+    max_tokens: Annotated[
+        int | None,
+        _whole("-n --n-predict --max-tokens", "Longest reply; by default, the rest of the context.", 0, unset=-1),
+    ]
+    temperature: Annotated[float | None, _real("--temp --temperature", "0 is greedy.", 0, 1e6, 0)]
+    top_k: Annotated[int | None, _whole("--top-k", "Keep the k likeliest tokens; 0 keeps all.", -1, default=0)]
+    top_p: Annotated[float | None, _real("--top-p", "Keep the likeliest tokens up to this mass.", 0, 1, 1)]
+    min_p: Annotated[float | None, _real("--min-p", "Drop tokens below this share of the top probability.", 0, 1, 0)]
+    repetition_penalty: Annotated[
+        float | None,
+        _real("--repeat-penalty --repetition-penalty", "Divides the logits of tokens seen so far.", 0.01, 100, 1),
+    ]
+    presence_penalty: Annotated[
+        float | None, _real("--presence-penalty", "Subtracted for a token that is in the reply.", -100, 100, 0)
+    ]
+    frequency_penalty: Annotated[
+        float | None, _real("--frequency-penalty", "Subtracted for each time it is there.", -100, 100, 0)
+    ]
+    logit_bias: Annotated[
+        Mapping[int, float] | None,
+        Option("-l --logit-bias", "ID+BIAS or ID-BIAS; repeatable.", _check_logit_bias, list[str]),
+    ]
+    seed: Annotated[int | None, _whole("-s --seed", "Fixes the sampled text.", 0, 2**64 - 1, unset=-1)]
+    stop: Annotated[
+        str | Sequence[str | int] | None,
+        Option("-r --stop", "End the reply before this text; repeatable.", _check_stop, list[str]),
+    ]
+    ignore_eos: Annotated[
+        bool | None, Option("--ignore-eos", "Never sample an end-of-turn token.", _check_switch, bool)
+    ]
+    logprobs: Annotated[
+        int | None, _whole("--logprobs", "Report log-probabilities, with this many alternatives.", 0, 1000)
+    ]
+
+
+class CallOptions(SamplingOptions, SpeculationOptions, total=False):
+    pass
+
+
+Group = TypeVar("Group")
+
+
+@functools.cache
+def definitions(group: type) -> dict[str, Option]:
+    return {name: hint.__metadata__[0] for name, hint in get_type_hints(group, include_extras=True).items()}
+
+
+def check_option(group: type, name: str, value: object) -> Any:
+    known = definitions(group)
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The options here are: {', '.join(known)}."
+        raise ArgumentError(f"Unknown option {name!r}. {hint}")
+    try:
+        return None if value is None else known[name].check(value)
+    except _UnusableError as needed:
+        flag = next(flag for flag in known[name].flags.split() if flag.startswith("--"))
+        raise ArgumentError(f"{name} ({flag}) must be {needed}, not {value!r:.80}.") from None
+
+
+def resolve(group: type[Group], *layers: Mapping[str, object]) -> dict[str, Any]:
+    """Checks each layer, and gives every option of the group: from the last layer that sets it."""
+    values = {name: option.default for name, option in definitions(group).items()}
+    for layer in layers:
+        for name, value in layer.items():
+            if (checked := check_option(group, name, value)) is not None:
+                values[name] = checked
+    return values
+
+
+def subset(group: type[Group], values: Mapping[str, object]) -> Group:
+    """Those of the values that belong to the group."""
+    return cast(Group, {name: values[name] for name in definitions(group) if name in values})
+
+
+def check_token_ids(ids: Iterable[object], vocab_size: int, field: str) -> list[int]:
+    checked = []
+    for token in ids:
+        if not (_is_whole(token) and 0 <= cast(int, token) < vocab_size):
+            raise ArgumentError(
+                f"{field} holds {token!r:.40}, which is not a token id: this model's run from 0 to {vocab_size - 1}."
+            )
+        checked.append(int(cast(int, token)))
+    return checked

@@ -1,0 +1,1 @@
+"""A loaded model with its caches: ragged batches in, rows out."""

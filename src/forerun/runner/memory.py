@@ -1,0 +1,50 @@
+"""Sizes the context and the KV pool to the memory at hand."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forerun.backends.ops import PAGE_TOKENS
+from forerun.cache.pages import pages_for
+from forerun.errors import ForerunWarning, NotEnoughMemoryError
+from forerun.runner.blueprint import Blueprint
+from forerun.system import format_bytes
+
+_WORKING_BYTES = 128 << 20  # activations, logits and loading buffers
+_SMALLEST_DEFAULT_CONTEXT = 512
+_POOL_CONTEXTS = 32  # full contexts that the pool may hold; pages take memory only once used
+_POOL_SHARE = 0.8  # of what the weights leave, unless the user asks for a context that needs more
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    ctx_size: int
+    pages: int
+
+
+def plan_memory(models: Sequence[Blueprint], kv_type: str, ctx_size: int | None, available: int) -> MemoryPlan:
+    """The first model is the target. Each gets the same number of pages."""
+    name, trained = models[0].checkpoint.name, models[0].network.config.max_position_embeddings
+    weights = sum(model.weight_bytes for model in models)
+    page_bytes = PAGE_TOKENS * sum(model.kv_bytes_per_token(kv_type) for model in models)
+    left = available - weights - _WORKING_BYTES
+    pool = int(left * _POOL_SHARE) // page_bytes
+    context = ctx_size or min(trained, max(pool * PAGE_TOKENS, _SMALLEST_DEFAULT_CONTEXT))
+    pages = pages_for(context)
+    if pages * page_bytes > left:
+        if left >= page_bytes:
+            fix = f"Set ctx_size (-c) to {left // page_bytes * PAGE_TOKENS:,} or less."
+        else:
+            fix = "Use fewer bits (--quant q4_0, or a smaller GGUF file) or a smaller model, or free some memory."
+        raise NotEnoughMemoryError(
+            f"Not enough memory for {name}: it needs {format_bytes(weights)} for weights, "
+            f"{format_bytes(pages * page_bytes)} for a context of {context:,} tokens and "
+            f"{format_bytes(_WORKING_BYTES)} to work in, but {format_bytes(available)} is available. {fix}"
+        )
+    if context > trained:
+        warnings.warn(
+            f"ctx_size is {context:,}, but {name} was trained on {trained:,} tokens: expect poor text beyond that.",
+            ForerunWarning,
+            stacklevel=3,
+        )
+    return MemoryPlan(context, max(pages, min(pool, _POOL_CONTEXTS * pages)))

@@ -1,0 +1,1 @@
+"""The sampler chain and its seeded noise."""

@@ -1,0 +1,56 @@
+"""A request's sampler: bias, penalties, temperature, top-k, top-p and min-p, in transformers' order."""
+
+import math
+import secrets
+from array import array
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from forerun import _native
+from forerun.checkpoint.tensor import Floats
+from forerun.errors import ModelError
+
+_COLDEST = 1e-6  # below this the scaled logits overflow, and the draw is the argmax anyway
+
+
+class Sampler:
+    """Has no state: the same logits after the same tokens always give the same token."""
+
+    def __init__(self, options: Mapping[str, Any], prompt_length: int, end_ids: Collection[int] = ()) -> None:
+        self._prompt_length = prompt_length
+        bias = dict(options["logit_bias"] or {})
+        if options["ignore_eos"]:
+            bias |= dict.fromkeys(end_ids, -math.inf)
+        self._native = _native.Sampler(
+            seed=secrets.randbits(64) if options["seed"] is None else options["seed"],
+            temperature=options["temperature"] if options["temperature"] >= _COLDEST else 0,
+            top_k=options["top_k"],
+            top_p=options["top_p"],
+            min_p=options["min_p"],
+            repetition_penalty=options["repetition_penalty"],
+            presence_penalty=options["presence_penalty"],
+            frequency_penalty=options["frequency_penalty"],
+            logit_bias=list(bias.items()),
+        )
+
+    def sample(self, logits: Floats, tokens: "array[int]") -> int:
+        """The token that follows `tokens`, which are the prompt and the reply so far."""
+        try:
+            return self._native.sample(logits, tokens, self._prompt_length)
+        except ValueError:
+            raise ModelError(
+                "No token has a finite logit: the weights are damaged, or logit_bias rules out every token."
+            ) from None
+
+
+def log_probabilities(logits: Floats, token: int, alternatives: int) -> tuple[float, dict[int, float]]:
+    """Of one token and of the likeliest ones, under the model itself: no sampling option applies."""
+    total = _native.log_sum_exp(logits)
+    top = {other: float(logits[other]) - total for other in _native.top_tokens(logits, alternatives)}
+    return float(logits[token]) - total, top
+
+
+def confidence(logits: Floats) -> float:
+    """The top probability in a softmax over the ten highest logits, as llama.cpp's drafters have it."""
+    top = logits[_native.top_tokens(logits, 10)]
+    return math.exp(float(top[0]) - _native.log_sum_exp(top))

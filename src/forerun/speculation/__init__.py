@@ -1,0 +1,1 @@
+"""Drafters: each guesses the next tokens, for the target to verify in one pass."""

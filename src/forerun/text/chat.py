@@ -1,0 +1,118 @@
+"""Turns messages into a prompt with the model's own template, as transformers does."""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+from forerun.errors import ArgumentError, ModelError
+from forerun.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+Message: TypeAlias = Mapping[str, Any]
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML; models were trained on neither."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _checked(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
+        raise ArgumentError("messages must be a non-empty list such as [{'role': 'user', 'content': 'Hi'}].")
+    checked = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise ArgumentError(f"messages[{index}] must be a mapping with a 'role' and a 'content'.")
+        content = message.get("content")
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            raise ArgumentError(f"messages[{index}]['content'] must be text, or a list of text parts.")
+        checked.append({**message, "content": content or ""})
+    return checked
+
+
+def _any_of(markers: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("(" + ("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)") + ")")
+
+
+class ChatTemplate:
+    """Markers such as <|im_end|> count only where the template writes them: in a message they are text."""
+
+    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
+        self._tokenizer, self._source = tokenizer, source
+        added = tokenizer.added
+        self._marker_ids = {token.content: token_id for token_id, token in added.items() if token.content.strip()}
+        self._markers = _any_of(list(self._marker_ids))
+        self._controls = _any_of([token.content for token in added.values() if token.special])
+        # Put inside a marker to hide it while the template runs. No message can know it.
+        self._veil = f"\ue000{secrets.randbelow(10**18)}\ue000"
+
+    def encode(self, messages: Sequence[Message], variables: Mapping[str, object] | None = None) -> list[int]:
+        if variables is not None and not isinstance(variables, Mapping):
+            raise ArgumentError("chat_template_kwargs must be a mapping, such as {'enable_thinking': False}.")
+        # An assistant's turn keeps markers such as <think>, which it wrote itself and templates look for.
+        veiled = [
+            self._hide(message, self._controls if message["role"] == "assistant" else self._markers)
+            for message in _checked(messages)
+        ]
+        text = self._render({**self._hide(variables or {}, self._controls), "messages": veiled})
+        if self._veil not in text:
+            return self._tokenizer.encode(text, add_special=False)
+        ids = []
+        for index, part in enumerate(self._markers.split(text)):
+            if index % 2:
+                ids.append(self._marker_ids[part])
+            else:
+                ids += self._tokenizer.encode(part.replace(self._veil, ""), add_special=False, literal=True)
+        return ids
+
+    def _hide(self, value: Any, markers: re.Pattern[str]) -> Any:
+        if isinstance(value, str):
+            return markers.sub(lambda found: self._veil.join(found[0]), value)
+        if isinstance(value, Mapping):
+            return {self._hide(key, markers): self._hide(item, markers) for key, item in value.items()}
+        return [self._hide(item, markers) for item in value] if isinstance(value, list | tuple) else value
+
+    def _render(self, variables: Mapping[str, object]) -> str:
+        template = self._template
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
+        try:
+            return template.render({**defaults, **variables})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ArgumentError(f"The chat template of {self._source} rejected the messages: {error}") from None
+
+    @functools.cached_property
+    def _template(self) -> "Template":
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        if self._tokenizer.chat_template is None:
+            raise ModelError(
+                self._tokenizer.missing
+                or f"{self._source} has no chat template. Use an instruct model, or plain text: generate() or --raw."
+            )
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        # transformers' generation block only marks text for training; `with` is a block that does nothing.
+        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self._tokenizer.chat_template)
+        try:
+            return environment.from_string(source)
+        except (TemplateError, RecursionError) as error:
+            raise ModelError(f"The chat template of {self._source} cannot be parsed: {error}") from None

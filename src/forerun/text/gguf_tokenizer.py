@@ -1,0 +1,168 @@
+"""Rebuilds a tokenizer from GGUF metadata, and describes one as such."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tokenizers
+from gguf import TokenType
+from tokenizers import AddedToken, decoders, models, normalizers
+
+from forerun.errors import ModelError
+from forerun.text.pretokenizers import SPLIT_RULES, identify
+from forerun.text.tokenizer import BYTE_TOKEN, SPACE_MARK, Tokenizer, missing_tokenizer
+
+_PREFIX = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
+_NAMED_IDS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "pad_token": "padding_token_id",
+}
+_END_IDS = ("eos_token_id", "eot_token_id", "eom_token_id")
+# GGUF has room for three end tokens, and a generation config can name more.
+_ALL_END_IDS = "eos_token_ids"
+_END_SPELLINGS = (
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<｜end▁of▁sentence｜>",
+)
+
+
+def _byte_level(keys: Mapping[str, Any], vocab: dict[str, int], source: str) -> tokenizers.Tokenizer:
+    if not (rule := SPLIT_RULES.get(keys.get("pre", ""))):
+        raise ModelError(
+            f"{source} splits text by the rule {keys.get('pre')!r:.60} (tokenizer.ggml.pre), which Forerun does not "
+            f"know. It knows: {', '.join(SPLIT_RULES)}. The model's Hugging Face folder needs no such rule."
+        )
+    merges = [tuple(merge.split(" ", 1)) for merge in keys.get("merges", [])]
+    core = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=rule.ignore_merges))
+    if keys.get("normalizer.nfc", rule.nfc):
+        core.normalizer = normalizers.NFC()
+    core.pre_tokenizer = rule.pre_tokenizer()
+    core.decoder = decoders.ByteLevel()
+    return core
+
+
+def _sentencepiece(keys: Mapping[str, Any], vocab: dict[str, int], types: list[int]) -> tokenizers.Tokenizer:
+    """SentencePiece joins the pair whose joined token scores highest: BPE, with merges in that order."""
+    scores = keys["scores"].tolist()
+    normal = sorted((t for t in vocab if types[vocab[t]] == TokenType.NORMAL), key=lambda t: -scores[vocab[t]])
+    # The longest left part first, so that a run of one character joins from the left.
+    splits = ((token[:cut], token[cut:]) for token in normal for cut in range(len(token) - 1, 0, -1))
+    merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
+    unknown = next((token for token, i in vocab.items() if types[i] == TokenType.UNKNOWN), None)
+    core = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    pad = bool(keys.get("add_space_prefix", True))
+    core.normalizer = normalizers.Sequence(
+        [normalizers.Prepend(SPACE_MARK)] * pad + [normalizers.Replace(" ", SPACE_MARK)]
+    )
+    core.decoder = decoders.Sequence(
+        [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()] + [decoders.Strip(" ", 1)] * pad
+    )
+    return core
+
+
+def _rebuild(keys: Mapping[str, Any], template: str | None, source: str) -> Tokenizer:
+    tokens: list[str] = keys["tokens"]
+    types: list[int] = keys["token_type"].tolist() if "token_type" in keys else [TokenType.NORMAL] * len(tokens)
+    unused = int(TokenType.UNUSED)
+    vocab = {token: i for i, (token, kind) in enumerate(zip(tokens, types, strict=True)) if kind != unused}
+    if keys["model"] == "gpt2":
+        core = _byte_level(keys, vocab, source)
+        add_bos = SPLIT_RULES[keys["pre"]].add_bos
+    elif keys["model"] == "llama":
+        core, add_bos = _sentencepiece(keys, vocab, types), True
+    else:
+        raise ModelError(f"{source} has a tokenizer of the kind {keys['model']!r:.60}; Forerun reads gpt2 and llama.")
+
+    markers = {TokenType.UNKNOWN: True, TokenType.CONTROL: True, TokenType.USER_DEFINED: False}  # is it hidden?
+    core.add_tokens(
+        [
+            AddedToken(t, special=markers[k], normalized=False)
+            for t, k in zip(tokens, types, strict=True)
+            if k in markers
+        ]
+    )
+    ids = {key: keys[key] for key in (*_NAMED_IDS.values(), *_END_IDS) if 0 <= keys.get(key, -1) < len(tokens)}
+    if _ALL_END_IDS in keys:
+        end_ids = keys[_ALL_END_IDS].tolist()
+    else:
+        end_ids = [vocab[spelling] for spelling in _END_SPELLINGS if spelling in vocab]
+    return Tokenizer(
+        core,
+        named_tokens={name: tokens[ids[key]] for name, key in _NAMED_IDS.items() if key in ids},
+        add_bos=bool(keys.get("add_bos_token", add_bos)),
+        add_eos=bool(keys.get("add_eos_token", False)),
+        end_ids=frozenset([*map(int, end_ids), *(ids[key] for key in _END_IDS if key in ids)]),
+        chat_template=template,
+    )
+
+
+def from_metadata(metadata: Mapping[str, Any], source: str) -> Tokenizer:
+    keys = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    if "tokens" not in keys:
+        return missing_tokenizer(f"{source} holds no tokenizer, so it takes only token ids.")
+    template = metadata.get(_TEMPLATE)
+    try:
+        return _rebuild(keys, template if isinstance(template, str) else None, source)
+    except ModelError:
+        raise
+    except Exception as error:  # the tokenizers library raises the base class
+        raise ModelError(f"{source} has a damaged tokenizer ({error!r:.200}). Download it again.") from None
+
+
+def _token_type(tokenizer: Tokenizer, token: int, spelling: str | None) -> TokenType:
+    if spelling is None:
+        return TokenType.UNUSED
+    if not tokenizer.byte_level and spelling == tokenizer.named_tokens.get("unk_token"):
+        return TokenType.UNKNOWN
+    if added := tokenizer.added.get(token):
+        return TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+    return TokenType.BYTE if not tokenizer.byte_level and BYTE_TOKEN.fullmatch(spelling) else TokenType.NORMAL
+
+
+def _describe_model(tokenizer: Tokenizer, tokens: list[str], source: str) -> dict[str, Any]:
+    description = json.loads(tokenizer.core.to_str())
+    model, normalizer = description["model"], description["normalizer"]
+    if model["type"] == "BPE" and tokenizer.byte_level:
+        nfc = normalizer == {"type": "NFC"}
+        if (pre := identify(tokenizer.core.pre_tokenizer)) and (
+            nfc or not normalizer or normalizer.get("normalizers") == []
+        ):
+            merges = [" ".join(pair) for pair in model["merges"]]
+            return {"model": "gpt2", "pre": pre, "merges": merges, "normalizer.nfc": nfc}
+    elif model["type"] == "BPE" and model["byte_fallback"]:
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
+        scores = [-float(ranks.get(token, len(model["merges"]))) for token in tokens]
+        return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": tokenizer.pads_first_word}
+    raise ModelError(
+        f"The tokenizer of {source} has no GGUF form that Forerun knows. It writes SentencePiece BPE, and "
+        f"byte-level BPE that splits like: {', '.join(SPLIT_RULES)}. The model still runs from its folder."
+    )
+
+
+def to_metadata(tokenizer: Tokenizer, vocab_size: int, source: str) -> dict[str, Any]:
+    if tokenizer.missing:
+        return {_PREFIX + "model": "none"}
+    spellings = tokenizer.spellings()
+    tokens = [spellings.get(token, f"[PAD{token}]") for token in range(vocab_size)]
+    keys = _describe_model(tokenizer, tokens, source) | {
+        "tokens": tokens,
+        "token_type": np.array([_token_type(tokenizer, token, spellings.get(token)) for token in range(vocab_size)]),
+        "add_bos_token": tokenizer.add_bos,
+        "add_eos_token": tokenizer.add_eos,
+        _ALL_END_IDS: sorted(tokenizer.end_ids),
+    }
+    keys |= {key: token for name, key in _NAMED_IDS.items() if (token := tokenizer.named_id(name)) is not None}
+    unnamed_ends = sorted(tokenizer.end_ids - {keys.get("eos_token_id")})
+    keys |= zip([key for key in _END_IDS if key not in keys], unnamed_ends, strict=False)
+    metadata = {_PREFIX + key: value for key, value in keys.items()}
+    return metadata | ({_TEMPLATE: tokenizer.chat_template} if tokenizer.chat_template else {})

@@ -1,0 +1,55 @@
+"""How byte-level BPE models split text into words, under the names that GGUF gives the rules."""
+
+from dataclasses import dataclass
+
+from tokenizers import Regex, pre_tokenizers
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(numbers: str) -> str:
+    return rf"{_CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    patterns: tuple[str, ...]  # each splits all the pieces left by the one before
+    ignore_merges: bool = False  # a word that is in the vocabulary is emitted whole
+    nfc: bool = False
+    add_bos: bool = False  # if the file does not say
+
+    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+_LLAMA3 = SplitRule((_words(r"\p{N}{1,3}"),), ignore_merges=True, add_bos=True)
+_QWEN2 = SplitRule((_words(r"\p{N}"),), nfc=True)
+
+# The first name of a rule is the one that we write.
+SPLIT_RULES = {
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "smollm": SplitRule((r"\p{N}", _GPT2)),
+    "gpt-2": SplitRule((_GPT2,)),
+}
+
+_PROBE = (
+    "I'M sure it's 1234567 or 3.14,  ok?!\r\n\r\n\tdef f_x(a):\n    return a+1  \n\n 42 $x \"Quoted\" camelCase "
+    "naïve e\u0301 नमस्ते 你好，世界 こんにちは 🙂🙂 ½ ٣٤ a/b\n/c <tag>"
+)
+
+
+def identify(pre_tokenizer: pre_tokenizers.PreTokenizer | None) -> str | None:
+    """Goes by how it splits a text, since one rule can be written in many ways."""
+
+    def words(splitter: pre_tokenizers.PreTokenizer) -> list[str]:
+        return [word for word, _ in splitter.pre_tokenize_str(_PROBE)]
+
+    found = words(pre_tokenizer) if pre_tokenizer else None
+    return next((name for name, rule in SPLIT_RULES.items() if words(rule.pre_tokenizer()) == found), None)

@@ -1,0 +1,86 @@
+"""Text to token ids, and token ids to bytes."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import tokenizers
+
+from forerun.errors import ArgumentError, ModelError
+
+SPACE_MARK = "\u2581"  # SentencePiece's space
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+@dataclass
+class Tokenizer:
+    core: tokenizers.Tokenizer
+    named_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, as templates use them
+    add_bos: bool = False
+    add_eos: bool = False
+    end_ids: frozenset[int] = frozenset()  # any of these ends a reply
+    chat_template: str | None = None
+    missing: str | None = None  # why there is no vocabulary; token ids still work
+
+    def __post_init__(self) -> None:
+        self.core.no_truncation()
+        self.core.no_padding()
+        self.added: dict[int, tokenizers.AddedToken] = self.core.get_added_tokens_decoder()
+        decoder = self.core.decoder.__getstate__().decode() if self.core.decoder else ""
+        self.byte_level = '"ByteLevel"' in decoder
+        # Such a tokenizer puts a space before the first word, and takes it off again when decoding.
+        self.pads_first_word = '"Strip"' in decoder or ('"Metaspace"' in decoder and '"never"' not in decoder)
+
+    def named_id(self, name: str) -> int | None:
+        token: int | None = self.core.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
+        return token
+
+    def encode(self, text: str, *, add_special: bool = True, literal: bool = False) -> list[int]:
+        """`add_special` adds the BOS or EOS that the model expects; `literal` reads markers as text."""
+        if self.missing:
+            raise ModelError(self.missing)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"The text is not valid Unicode at character {error.start}. Use UTF-8.") from None
+        ids: list[int] = (self._literal_core if literal else self.core).encode(text, add_special_tokens=False).ids
+        bos, eos = self.named_id("bos_token"), self.named_id("eos_token")
+        if add_special and self.add_bos and bos is not None and ids[:1] != [bos]:
+            ids.insert(0, bos)
+        if add_special and self.add_eos and eos is not None:
+            ids.append(eos)
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for control tokens, and for the padding rows after the vocabulary."""
+        if added := self.added.get(token):
+            return b"" if added.special else str(added.content).encode()
+        spelling: str = self.core.id_to_token(token) or ""
+        if self.byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in spelling)
+        if match := BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(match[1])
+        return spelling.replace(SPACE_MARK, " ").encode()
+
+    def spellings(self) -> dict[int, str]:
+        return {token: spelling for spelling, token in self.core.get_vocab().items()}
+
+    @functools.cached_property
+    def _literal_core(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.core.to_str()) | {"added_tokens": []}))
+
+
+def missing_tokenizer(why: str) -> Tokenizer:
+    return Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), missing=why)
