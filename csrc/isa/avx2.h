@@ -90,23 +90,21 @@ inline F32 as_float(I32 a) { return {_mm256_castsi256_ps(a.lo), _mm256_castsi256
 inline F32 to_float(I32 a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
 inline I32 round_to_int(F32 a) { return {_mm256_cvtps_epi32(a.lo), _mm256_cvtps_epi32(a.hi)}; }
 
-template <int Bits, int Offset, int Quads>
+template <int Bits, int Offset>
 struct Dot {
   // vpmaddubsw leaves sums of two products in 16 bits: at most 2 * 127 * (2^Bits - 1) each. This
   // many of them fit before they must be widened.
   static constexpr int kChain = Bits == 8 ? 1 : 128 >> Bits;
-  static_assert(Quads % kChain == 0);
 
-  I32 pairs, total;
+  I32 pairs{}, total{};
   const int32_t* minus_sum;
 
   void start(const int32_t& sum) { minus_sum = &sum; }
 
-  template <int Quad>
-  void add(I32 codes, const int8_t* activations) {
+  void add(int quad, I32 codes, const int8_t* activations) {
     const __m256i x = _mm256_set1_epi32(read_as<int32_t>(activations));
-    add_half<Quad>(codes.lo, x, pairs.lo, total.lo);
-    add_half<Quad>(codes.hi, x, pairs.hi, total.hi);
+    add_half(quad, codes.lo, x, pairs.lo, total.lo);
+    add_half(quad, codes.hi, x, pairs.hi, total.hi);
   }
 
   I32 finish() const {
@@ -118,20 +116,21 @@ struct Dot {
   }
 
  private:
-  template <int Quad>
-  static void add_half(__m256i codes, __m256i x, __m256i& pairs, __m256i& total) {
+  static void add_half(int quad, __m256i codes, __m256i x, __m256i& pairs, __m256i& total) {
     // Unsigned 8-bit weights would saturate, so their signs move onto the activations.
     const __m256i products = Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes))
                                        : _mm256_maddubs_epi16(codes, x);
-    pairs = Quad % kChain == 0 ? products : _mm256_add_epi16(pairs, products);
-    // The empty statements stop GCC from regrouping the chains, which spills every product.
-    if constexpr ((Quad + 1) % kChain == 0) {
+    pairs = pinned(quad % kChain == 0 ? products : _mm256_add_epi16(pairs, products));
+    if ((quad + 1) % kChain == 0) {
       const __m256i widened = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-      total = Quad < kChain ? widened : _mm256_add_epi32(total, widened);
-      asm volatile("" : "+x"(total));
-    } else {
-      asm volatile("" : "+x"(pairs));
+      total = pinned(quad < kChain ? widened : _mm256_add_epi32(total, widened));
     }
+  }
+
+  // Stops GCC from regrouping a chain of additions, which would spill every product.
+  static __m256i pinned(__m256i sum) {
+    asm volatile("" : "+x"(sum));
+    return sum;
   }
 };
 

@@ -67,7 +67,7 @@ inline F32 as_float(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
 inline F32 to_float(I32 a) { return {_mm512_cvtepi32_ps(a.v)}; }
 inline I32 round_to_int(F32 a) { return {_mm512_cvtps_epi32(a.v)}; }
 
-template <int Bits, int Offset, int Quads>
+template <int Bits, int Offset>
 struct Dot {
   I32 total;
 
@@ -79,10 +79,11 @@ struct Dot {
     }
   }
 
-  template <int Quad>
-  void add(I32 codes, const int8_t* activations) {
+  void add(int /*quad*/, I32 codes, const int8_t* activations) {
     // With the intrinsic, GCC 12 copies the accumulator around every product.
-    asm("vpdpbusd %2, %1, %0" : "+v"(total.v) : "v"(codes.v), "v"(splat_bits(read_as<uint32_t>(activations)).v));
+    __m512i sum = total.v;
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes.v), "v"(splat_bits(read_as<uint32_t>(activations)).v));
+    total.v = sum;
   }
 
   I32 finish() const { return total; }

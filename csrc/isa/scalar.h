@@ -9,9 +9,9 @@
 
 namespace forerun::scalar {
 
-inline constexpr int kTileRows = 4;            // the tallest tile
-inline constexpr int kIntegerTileVectors = 4;  // outputs that a tile can keep in registers
-inline constexpr int kFloatTileVectors = 4;
+inline constexpr int kTileRows = 1;            // the tallest tile
+inline constexpr int kIntegerTileVectors = 1;  // outputs that a tile can keep in registers
+inline constexpr int kFloatTileVectors = 1;
 inline constexpr int kByteOffset = 0;  // added to 8-bit weights when they are packed
 
 template <class T>
@@ -128,17 +128,16 @@ inline I32 round_to_int(F32 a) {
   return each([&](int i) { return uint32_t(lrintf(a.lane[i])); });
 }
 
-// The exact sum of (code - Offset) * activation over a group of `Quads` quads. A quad is four
+// The exact sum of (code - Offset) * activation over the 4 or 8 quads of a group. A quad is four
 // consecutive columns: one byte each in a lane of `codes`. Codes are below 2^Bits, and are signed
 // only when Bits is 8 and Offset is 0.
-template <int Bits, int Offset, int Quads>
+template <int Bits, int Offset>
 struct Dot {
   I32 total;
 
   void start(const int32_t& minus_sum) { total = splat_bits(uint32_t(Offset * minus_sum)); }
 
-  template <int Quad>
-  void add(I32 codes, const int8_t* activations) {
+  void add(int /*quad*/, I32 codes, const int8_t* activations) {
     for (int i = 0; i < kLanes; ++i)
       for (int k = 0; k < 4; ++k) total.lane[i] += uint32_t(int8_t(codes.lane[i] >> 8 * k) * activations[k]);
   }

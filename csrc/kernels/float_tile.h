@@ -22,22 +22,24 @@ struct FloatProduct {
 template <class Format, int Rows, int Vectors>
 [[gnu::flatten, gnu::noinline]] void float_tile(const FloatProduct<Format>& product, int first, Prefetch ahead) {
   const auto* w = product.w + first * product.vector_stride;
-  const auto place = [&](int row, int v) { return product.sums + row * product.sums_stride + (first + v) * kLanes; };
+  float* const out = product.sums + first * kLanes;
+  const size_t out_stride = product.sums_stride;
   F32 sums[Rows][Vectors];
-  unroll<Rows>([&](auto row) {
-    unroll<Vectors>([&](auto v) { sums[row][v] = product.resume ? load(place(row, v)) : splat(0); });
-  });
+  UNROLLED (int r = 0; r < Rows; ++r)
+    UNROLLED (int v = 0; v < Vectors; ++v)
+      sums[r][v] = product.resume ? load(out + r * out_stride + v * kLanes) : splat(0);
   ahead.next += first * ahead.stream_stride;
   for (int k = 0; k < product.depth; ++k, w += product.k_stride) {
     ahead.advance<Vectors, 1>();
     F32 weights[Vectors];
-    unroll<Vectors>([&](auto v) { weights[v] = Format::read(w + v * product.vector_stride); });
-    unroll<Rows>([&](auto row) {
-      const F32 x = splat(product.x[row * product.x_stride + k]);
-      unroll<Vectors>([&](auto v) { sums[row][v] = fma(weights[v], x, sums[row][v]); });
-    });
+    UNROLLED (int v = 0; v < Vectors; ++v) weights[v] = Format::read(w + v * product.vector_stride);
+    UNROLLED (int r = 0; r < Rows; ++r) {
+      const F32 x = splat(product.x[r * product.x_stride + k]);
+      UNROLLED (int v = 0; v < Vectors; ++v) sums[r][v] = fma(weights[v], x, sums[r][v]);
+    }
   }
-  unroll<Rows>([&](auto row) { unroll<Vectors>([&](auto v) { store(place(row, v), sums[row][v]); }); });
+  UNROLLED (int r = 0; r < Rows; ++r)
+    UNROLLED (int v = 0; v < Vectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v]);
 }
 
 // Covers up to kTileRows rows and any number of vectors with the widest tiles that fit.

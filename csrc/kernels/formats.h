@@ -59,40 +59,29 @@ struct Planes {
 
   static void write(LaneWriter out, const uint8_t* codes) {
     uint32_t lines[Bits] = {};
-    unroll<8>([&](auto quad) {
+    UNROLLED (int quad = 0; quad < 8; ++quad) {
       const auto word = read_as<uint32_t>(codes + 4 * quad);
       if constexpr (Bits == 8) {
         lines[quad] = word;
       } else {
         lines[quad / 2] |= (word & kNibbles) << 4 * (quad % 2);
-        constexpr int bit = quad * kHighBits;
+        const int bit = quad * kHighBits;
         if constexpr (kHighBits > 0) lines[4 + bit / 8] |= (word & kHighMask) >> 4 << bit % 8;
       }
-    });
-    unroll<Bits>([&](auto line) { out.put(4 * line, lines[line]); });
+    }
+    for (int line = 0; line < Bits; ++line) out.put(4 * line, lines[line]);
   }
 
-  template <int Quad>
-  static I32 read(const uint8_t* planes) {
-    if constexpr (Bits == 8) {
-      return load_bits(planes + Quad * kLineBytes);
-    } else {
-      I32 codes = shift<-4 * (Quad % 2)>(load_bits(planes + Quad / 2 * kLineBytes)) & splat_bits(kNibbles);
-      if constexpr (kHighBits > 0) {
-        constexpr int bit = Quad * kHighBits;
-        codes = codes | (shift<4 - bit % 8>(load_bits(planes + (4 + bit / 8) * kLineBytes)) & splat_bits(kHighMask));
-      }
-      return codes;
-    }
+  static I32 read(const uint8_t* planes, int quad) {
+    if constexpr (Bits == 8) return load_bits(planes + quad * kLineBytes);
+    const I32 low = shift_left(load_bits(planes + quad / 2 * kLineBytes), -4 * (quad % 2)) & splat_bits(kNibbles);
+    if constexpr (kHighBits == 0) return low;
+    const int bit = quad * kHighBits;
+    return low | (shift_left(load_bits(planes + (4 + bit / 8) * kLineBytes), 4 - bit % 8) & splat_bits(kHighMask));
   }
 
  private:
-  template <int Left>
-  static I32 shift(I32 a) {
-    if constexpr (Left > 0) return a << Left;
-    if constexpr (Left < 0) return a >> -Left;
-    return a;
-  }
+  static I32 shift_left(I32 a, int bits) { return bits > 0 ? a << bits : bits < 0 ? a >> -bits : a; }
 };
 
 template <int Bits, int Offset, int Blocks, int HeaderBytes, int StoredBits = Bits>
@@ -223,10 +212,9 @@ struct Widened : Quantized<Packed::kBits, Packed::kOffset, 1, 4 * (Packed::kGrou
       auto* scales = (float*)(out + Widened::header_offset(block));
       for (int g = 0; g < kGroups; ++g) store(scales + g * kLanes, Packed::scale(header, in_unit * kGroups + g));
       if constexpr (kHasMinimum) store(scales + kGroups * kLanes, Packed::minimum(header, in_unit));
-      unroll<8>([&](auto quad) {
+      UNROLLED (int quad = 0; quad < 8; ++quad)
         store_bits(out + Widened::planes_offset(block) + quad * kLineBytes,
-                   Packed::Codes::template read<quad>(packed + Packed::planes_offset(block)));
-      });
+                   Packed::Codes::read(packed + Packed::planes_offset(block), quad));
     }
   }
 };

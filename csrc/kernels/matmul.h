@@ -55,48 +55,54 @@ struct SpanProduct {
 template <class Format, int Rows, int Panels, int PrefetchBytes>
 [[gnu::flatten, gnu::noinline]] void integer_tile(const SpanProduct& product, int first, Prefetch ahead) {
   constexpr int kQuads = 8 / Format::kGroups;
-  const auto each_output = [](auto body) {
-    unroll<Rows>([&](auto row) { unroll<Panels>([&](auto panel) { body(row, panel); }); });
-  };
+  static_assert(Format::kGroups == 1 || Format::kBits > 4, "AVX2 adds 4-bit products in chains of 8 quads");
   float* const out = product.sums + first * kLanes;
-  const uint8_t* const weights = product.weights + first * product.panel_stride;
   const size_t stride = product.panel_stride;
+  const uint8_t* const weights = product.weights + first * stride;
   ahead.next += first * ahead.stream_stride;
 
   F32 sums[Rows][Panels];
-  each_output([&](auto r, auto p) { sums[r][p] = product.resume ? load(out + r * kStrip + p * kLanes) : splat(0); });
+  UNROLLED (int r = 0; r < Rows; ++r)
+    UNROLLED (int p = 0; p < Panels; ++p) sums[r][p] = product.resume ? load(out + r * kStrip + p * kLanes) : splat(0);
+
   for (size_t block = 0; block < size_t(product.blocks); ++block) {
     ahead.advance<Panels, PrefetchBytes>();
     const uint8_t* header = weights + Format::header_offset(block);
     const uint8_t* planes = weights + Format::planes_offset(block);
     const int in_unit = block % Format::kBlocks;
-    const auto x = [&](int row) -> const ActivationBlock& { return product.x[row * kSpanBlocks + block]; };
+    const ActivationBlock* x = product.x + block;  // row r is x[r * kSpanBlocks]
 
-    unroll<Format::kGroups>([&](auto group) {
-      Dot<Format::kBits, Format::kOffset, kQuads> dots[Rows][Panels];
-      each_output([&](auto r, auto p) {
-        dots[r][p].start(Format::kGroups == 1 ? x(r).minus_sum : x(r).minus_half_sums[group]);
-      });
-      unroll<kQuads>([&](auto i) {
-        constexpr int quad = decltype(group)::value * kQuads + i;
+    UNROLLED (int group = 0; group < Format::kGroups; ++group) {
+      Dot<Format::kBits, Format::kOffset> dots[Rows][Panels];
+      UNROLLED (int r = 0; r < Rows; ++r) {
+        const ActivationBlock& row = x[r * kSpanBlocks];
+        UNROLLED (int p = 0; p < Panels; ++p)
+          dots[r][p].start(Format::kGroups == 1 ? row.minus_sum : row.minus_half_sums[group]);
+      }
+      UNROLLED (int i = 0; i < kQuads; ++i) {
+        const int quad = group * kQuads + i;
         I32 codes[Panels];
-        unroll<Panels>([&](auto p) { codes[p] = Format::Codes::template read<quad>(planes + p * stride); });
-        each_output([&](auto r, auto p) { dots[r][p].template add<i>(codes[p], x(r).codes + 4 * quad); });
-      });
-      F32 scales[Panels];
-      unroll<Panels>(
-          [&](auto p) { scales[p] = Format::scale(header + p * stride, in_unit * Format::kGroups + group); });
-      each_output([&](auto r, auto p) {
-        sums[r][p] = fma(to_float(dots[r][p].finish()) * scales[p], splat(x(r).scale), sums[r][p]);
-      });
-    });
+        UNROLLED (int p = 0; p < Panels; ++p) codes[p] = Format::Codes::read(planes + p * stride, quad);
+        UNROLLED (int r = 0; r < Rows; ++r)
+          UNROLLED (int p = 0; p < Panels; ++p) dots[r][p].add(i, codes[p], x[r * kSpanBlocks].codes + 4 * quad);
+      }
+      UNROLLED (int p = 0; p < Panels; ++p) {
+        const F32 scale = Format::scale(header + p * stride, in_unit * Format::kGroups + group);
+        UNROLLED (int r = 0; r < Rows; ++r)
+          sums[r][p] = fma(to_float(dots[r][p].finish()) * scale, splat(x[r * kSpanBlocks].scale), sums[r][p]);
+      }
+    }
     if constexpr (Format::kHasMinimum) {
-      F32 minimums[Panels];
-      unroll<Panels>([&](auto p) { minimums[p] = Format::minimum(header + p * stride, in_unit); });
-      each_output([&](auto r, auto p) { sums[r][p] = fma(minimums[p], splat(x(r).minus_total), sums[r][p]); });
+      UNROLLED (int p = 0; p < Panels; ++p) {
+        const F32 minimum = Format::minimum(header + p * stride, in_unit);
+        UNROLLED (int r = 0; r < Rows; ++r)
+          sums[r][p] = fma(minimum, splat(x[r * kSpanBlocks].minus_total), sums[r][p]);
+      }
     }
   }
-  each_output([&](auto r, auto p) { store(out + r * kStrip + p * kLanes, sums[r][p]); });
+
+  UNROLLED (int r = 0; r < Rows; ++r)
+    UNROLLED (int p = 0; p < Panels; ++p) store(out + r * kStrip + p * kLanes, sums[r][p]);
 }
 
 template <class Format, int PrefetchBytes>

@@ -46,12 +46,12 @@ void unpack_channel(const PackedMatrix& matrix, int channel, float* out) {
       const int in_unit = block % Format::kBlocks;
       float minimum = 0;
       if constexpr (Format::kHasMinimum) minimum = lane_of(Format::minimum(header, in_unit), lane);
-      unroll<8>([&](auto quad) {
+      for (int quad = 0; quad < 8; ++quad) {
         const float scale = lane_of(Format::scale(header, (in_unit * 8 + quad) * Format::kGroups / 8), lane);
         uint8_t codes[kLineBytes];
-        store_bits(codes, Format::Codes::template read<quad>(panel + Format::planes_offset(block)));
+        store_bits(codes, Format::Codes::read(panel + Format::planes_offset(block), quad));
         for (int k = 0; k < 4; ++k) *out++ = scale * int8_t(codes[4 * lane + k] - Format::kOffset) - minimum;
-      });
+      }
     }
   }
 }

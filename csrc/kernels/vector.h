@@ -1,9 +1,12 @@
 // Helpers over the primitives of whichever instruction set this file is being compiled for.
 #pragma once
 
-#include <utility>
+#include <type_traits>
 
 #include FORERUN_ISA_HEADER
+
+// A loop with constant bounds that must vanish, so that the arrays it indexes become registers.
+#define UNROLLED _Pragma("GCC unroll 16") for
 
 namespace forerun::FORERUN_ISA {
 
@@ -12,20 +15,13 @@ inline constexpr float kInfinity = __builtin_inff();
 
 inline constexpr int least(int a, int b) { return a < b ? a : b; }
 
-// Calls body(0) ... body(N - 1), each index a compile-time constant.
-template <int N, class Body>
-[[gnu::always_inline]] inline void unroll(Body body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) {
-    (body(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, N>{});
-}
-
 // Calls body(n) with n, which is in 1..Max, as a compile-time constant.
 template <int Max, class Body>
-[[gnu::always_inline]] inline void with_constant(int n, Body body) {
-  unroll<Max>([&](auto i) {
-    if (n == i + 1) body(std::integral_constant<int, i + 1>{});
-  });
+void with_constant(int n, const Body& body) {
+  if constexpr (Max > 1) {
+    if (n < Max) return with_constant<Max - 1>(n, body);
+  }
+  body(std::integral_constant<int, Max>{});
 }
 
 // The first n floats, then `fill`; n may be anything. Tails take the same arithmetic as the rest.
@@ -64,10 +60,9 @@ struct Prefetch {
 
   template <int Streams, int Bytes>
   void advance() {
-    unroll<Streams>([&](auto stream) {
-      unroll<ceil_div(Bytes, kLineBytes)>(
-          [&](auto line) { __builtin_prefetch(next + stream * stream_stride + line * kLineBytes); });
-    });
+    UNROLLED (int stream = 0; stream < Streams; ++stream)
+      UNROLLED (int offset = 0; offset < Bytes; offset += kLineBytes)
+        __builtin_prefetch(next + stream * stream_stride + offset);
     next += step;
   }
 };
