@@ -18,6 +18,12 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 
+#ifdef FORERUN_X86
+const bool kHintSingleUse = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+const bool kHintSingleUse = false;
+#endif
+
 const std::vector<const Kernels*>& supported_kernels() {
   static const auto supported = [] {
     std::vector<const Kernels*> found;

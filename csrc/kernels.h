@@ -13,11 +13,10 @@ namespace forerun {
 // The values are GGUF's type ids.
 enum class WeightType { F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30 };
 
-inline constexpr int kLanes = 16;       // channels in a panel: one per 32-bit lane of a cache line
-inline constexpr int kStripPanels = 4;  // panels in a task, each read as its own memory stream
-inline constexpr int kStrip = kStripPanels * kLanes;
-inline constexpr int kBlock = 32;      // columns that share an activation scale
-inline constexpr int kSpanBlocks = 8;  // blocks multiplied while their weights stay in L1
+inline constexpr int kLanes = 16;             // channels in a panel: one per 32-bit lane of a cache line
+inline constexpr int kMaxStrip = 4 * kLanes;  // a strip is the panels of one task; its width suits the instruction set
+inline constexpr int kBlock = 32;             // columns that share an activation scale
+inline constexpr int kSpanBlocks = 8;         // blocks multiplied while their weights stay in L1
 inline constexpr int kSpan = kSpanBlocks * kBlock;
 
 inline constexpr int kPageTokens = 64;
@@ -27,7 +26,7 @@ static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 // Panel p of every strip lies in part p of `data`, so a thread that walks consecutive strips reads
-// kStripPanels long, distant streams. One stream cannot keep a core's memory queue full.
+// that many long, distant streams. One stream cannot keep a core's memory queue full.
 struct PackedMatrix {
   uint8_t* data;
   int channels;
@@ -56,11 +55,12 @@ struct FormatKernels {
   WeightType type;
   int file_block_weights;
   int file_block_bytes;
+  int strip;  // channels
   void (*pack_channel)(const PackedMatrix&, int channel, const uint8_t* file_row);
   void (*unpack_channel)(const PackedMatrix&, int channel, float* out);
   // Formats that have the same function here can share their Activations.
   void (*prepare_row)(const float* x, int columns, const Activations& out, int row);
-  // Fills sums[rows][kStrip].
+  // Fills sums[rows][strip].
   void (*multiply)(const PackedMatrix&, int strip, const Activations&, int first_row, int rows, float* sums);
 };
 
@@ -86,6 +86,10 @@ struct CacheKernels {
                  float* partials);
 };
 
+// Whether to tell the CPU that weights are read only once, which keeps them from flushing its caches.
+// This speeds up AMD cores; on Intel's the same hint bypasses L2 and the requests that it can queue.
+extern const bool kHintSingleUse;
+
 struct Kernels {
   const char* name;
   const FormatKernels* formats;
@@ -98,6 +102,7 @@ struct Kernels {
   // Rotates the pairs (i, i + pairs); `angles` holds the cosines, then the sines.
   void (*rotate)(const float* x, const float* angles, int pairs, float* out);
   // out = sums + bias + residual over n columns of each row; bias and residual may be null.
+  // The rows of `sums` are a strip apart, and those of `residual` and `out` are `stride` apart.
   void (*store_strip)(const float* sums, int rows, int n, const float* bias, const float* residual, float* out,
                       size_t stride);
   void (*swiglu)(const float* gate, const float* up, int n, float* out);

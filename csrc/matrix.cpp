@@ -37,7 +37,7 @@ Matrix::Matrix(Arena& arena, const Kernels& kernels, WeightType type, int channe
     throw std::invalid_argument("the matrix's shape does not suit its weight type");
   packed_.panel_bytes = row_bytes() * kLanes;
   packed_.part_bytes = aligned(packed_.panel_bytes * strips());
-  memory_ = arena.allocate(packed_.part_bytes * kStripPanels);
+  memory_ = arena.allocate(packed_.part_bytes * (format_.strip / kLanes));
   packed_.data = memory_.get();
 }
 

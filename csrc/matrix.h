@@ -30,7 +30,7 @@ class Matrix {
   const PackedMatrix& packed() const { return packed_; }
   int channels() const { return packed_.channels; }
   int columns() const { return packed_.columns; }
-  int strips() const { return ceil_div(channels(), kStrip); }
+  int strips() const { return ceil_div(channels(), format_.strip); }
 
  private:
   size_t row_bytes() const { return size_t(columns()) / format_.file_block_weights * format_.file_block_bytes; }

@@ -8,9 +8,11 @@
 
 namespace forerun::avx2 {
 
-// Four integer accumulators take half of the 16 registers; their float sums live in L1.
-inline constexpr int kTileRows = 4;
-inline constexpr int kIntegerTileVectors = 4;
+inline constexpr int kStripPanels = 4;  // Zen 3 needs about four streams to reach its bandwidth
+// Four accumulators take half of the 16 registers.
+inline constexpr int kIntegerTileRows = 4;
+inline constexpr int kIntegerTilePanels = 1;
+inline constexpr int kFloatTileRows = 4;
 inline constexpr int kFloatTileVectors = 4;
 inline constexpr int kByteOffset = 0;
 

@@ -8,9 +8,11 @@
 
 namespace forerun::avx512 {
 
-// 12 integer and 12 float accumulators leave 8 of the 32 registers for weights and activations.
-inline constexpr int kTileRows = 6;
-inline constexpr int kIntegerTileVectors = 12;
+inline constexpr int kStripPanels = 2;  // as many as a full tile holds; more streams gain nothing on Zen 5
+// Up to 24 of the 32 registers accumulate; the others hold weights, activations and masks.
+inline constexpr int kIntegerTileRows = 10;
+inline constexpr int kIntegerTilePanels = 2;
+inline constexpr int kFloatTileRows = 6;
 inline constexpr int kFloatTileVectors = 24;
 inline constexpr int kByteOffset = 128;  // vpdpbusd takes its weights unsigned
 

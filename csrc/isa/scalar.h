@@ -9,10 +9,12 @@
 
 namespace forerun::scalar {
 
-inline constexpr int kTileRows = 1;            // the tallest tile
-inline constexpr int kIntegerTileVectors = 1;  // outputs that a tile can keep in registers
-inline constexpr int kFloatTileVectors = 1;
-inline constexpr int kByteOffset = 0;  // added to 8-bit weights when they are packed
+inline constexpr int kStripPanels = 1;      // each is read as its own memory stream
+inline constexpr int kIntegerTileRows = 1;  // the largest tiles whose accumulators fit in registers
+inline constexpr int kIntegerTilePanels = 1;
+inline constexpr int kFloatTileRows = 1;
+inline constexpr int kFloatTileVectors = 1;  // rows times vectors
+inline constexpr int kByteOffset = 0;        // added to 8-bit weights when they are packed
 
 template <class T>
 struct Vector {

@@ -25,7 +25,7 @@ struct HeadView {
   // Reads a page's keys or values in order, at the pace of a product over four vectors.
   static Prefetch prefetch(const Element* page) {
     constexpr size_t vector_bytes = kLanes * sizeof(Element);
-    return {reinterpret_cast<const uint8_t*>(page), 4 * vector_bytes, vector_bytes};
+    return {reinterpret_cast<const uint8_t*>(page), 4 * vector_bytes, vector_bytes, false};
   }
 };
 
@@ -61,7 +61,7 @@ void attend_tile(const CachedHead& head, int start, const float* queries, const 
   const size_t partial_stride = partial_floats(head.value_dim);
   const auto end_of = [&](int row) { return least(visible[row], start + kChunkTokens); };
   const int end = end_of(rows - 1);
-  alignas(kLineBytes) float scores[kTileRows][kChunkTokens];
+  alignas(kLineBytes) float scores[kFloatTileRows][kChunkTokens];
 
   for (int slot = start; slot < end; slot += kPageTokens) {
     const auto* next = slot + kPageTokens < end ? view.keys(slot + kPageTokens) : view.values(start);
@@ -95,9 +95,9 @@ void attend(const CachedHead& head, int chunk, const float* queries, const int* 
   const int start = chunk * kChunkTokens;
   int first = 0;
   while (first < count && visible[first] <= start) ++first;
-  for (; first < count; first += kTileRows)
-    attend_tile<Format>(head, start, queries + first * head.key_dim, visible + first, least(kTileRows, count - first),
-                        scale, partials + first * partial_floats(head.value_dim));
+  for (; first < count; first += kFloatTileRows)
+    attend_tile<Format>(head, start, queries + first * head.key_dim, visible + first,
+                        least(kFloatTileRows, count - first), scale, partials + first * partial_floats(head.value_dim));
 }
 
 inline void fold_partial(float* total, const float* next, int value_dim) {

@@ -20,7 +20,8 @@ struct FloatProduct {
 };
 
 template <class Format, int Rows, int Vectors>
-[[gnu::flatten, gnu::noinline]] void float_tile(const FloatProduct<Format>& product, int first, Prefetch ahead) {
+[[gnu::flatten, gnu::noinline]] void float_tile(const FloatProduct<Format>& product, int first,
+                                                const Prefetch& prefetch) {
   const auto* w = product.w + first * product.vector_stride;
   float* const out = product.sums + first * kLanes;
   const size_t out_stride = product.sums_stride;
@@ -28,9 +29,9 @@ template <class Format, int Rows, int Vectors>
   UNROLLED (int r = 0; r < Rows; ++r)
     UNROLLED (int v = 0; v < Vectors; ++v)
       sums[r][v] = product.resume ? load(out + r * out_stride + v * kLanes) : splat(0);
-  ahead.next += first * ahead.stream_stride;
-  for (int k = 0; k < product.depth; ++k, w += product.k_stride) {
-    ahead.advance<Vectors, 1>();
+  Prefetch ahead = prefetch.from_stream(first);
+  for (int k = 0; k < product.depth; ++k, w += product.k_stride, ahead.next += ahead.step) {
+    ahead.request<Vectors, 1>();
     F32 weights[Vectors];
     UNROLLED (int v = 0; v < Vectors; ++v) weights[v] = Format::read(w + v * product.vector_stride);
     UNROLLED (int r = 0; r < Rows; ++r) {
@@ -42,10 +43,10 @@ template <class Format, int Rows, int Vectors>
     UNROLLED (int v = 0; v < Vectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v]);
 }
 
-// Covers up to kTileRows rows and any number of vectors with the widest tiles that fit.
+// Covers up to kFloatTileRows rows and any number of vectors with the widest tiles that fit.
 template <class Format>
-void multiply_floats(const FloatProduct<Format>& product, int rows, int vectors, Prefetch ahead) {
-  with_constant<kTileRows>(rows, [&](auto tile_rows) {
+void multiply_floats(const FloatProduct<Format>& product, int rows, int vectors, const Prefetch& ahead) {
+  with_constant<kFloatTileRows>(rows, [&](auto tile_rows) {
     constexpr int widest = least(4, kFloatTileVectors / tile_rows);
     for (int first = 0; first < vectors; first += widest)
       with_constant<widest>(least(widest, vectors - first), [&](auto tile_vectors) {

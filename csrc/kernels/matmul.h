@@ -9,7 +9,7 @@
 namespace forerun::FORERUN_ISA {
 
 // How far a pass that fits one tile reads ahead in each stream.
-inline constexpr size_t kPrefetchBytes = 1536;
+inline constexpr size_t kPrefetchBytes = 6144 / kStripPanels;
 // From this many tiles on, widening a span once is cheaper than decoding it in each.
 inline constexpr int kWidenFromTiles = 4;
 
@@ -43,127 +43,149 @@ inline void quantize_row(const float* x, int columns, const Activations& out, in
   }
 }
 
-struct SpanProduct {
+struct IntegerProduct {
   const uint8_t* weights;
   size_t panel_stride;
   int blocks;
-  const ActivationBlock* x;  // [row][kSpanBlocks]
-  float* sums;               // [row][kStrip]
-  bool resume;
+  const ActivationBlock* x;  // [span][row][kSpanBlocks]
+  size_t span_stride;
+  float* sums;  // [row][kStrip]
 };
 
-template <class Format, int Rows, int Panels, int PrefetchBytes>
-[[gnu::flatten, gnu::noinline]] void integer_tile(const SpanProduct& product, int first, Prefetch ahead) {
-  constexpr int kQuads = 8 / Format::kGroups;
+// One block of a tile. The float sums stay in L1, which leaves the registers to the integer ones.
+template <class Format, int Rows>
+void add_block(const uint8_t* weights, size_t stride, size_t block, const ActivationBlock* x, float* __restrict sums) {
+  constexpr int kPanels = kIntegerTilePanels, kQuads = 8 / Format::kGroups;
   static_assert(Format::kGroups == 1 || Format::kBits > 4, "AVX2 adds 4-bit products in chains of 8 quads");
-  float* const out = product.sums + first * kLanes;
-  const size_t stride = product.panel_stride;
-  const uint8_t* const weights = product.weights + first * stride;
-  ahead.next += first * ahead.stream_stride;
+  const uint8_t* header = weights + Format::header_offset(block);
+  const uint8_t* planes = weights + Format::planes_offset(block);
+  const int in_unit = block % Format::kBlocks;
 
-  F32 sums[Rows][Panels];
-  UNROLLED (int r = 0; r < Rows; ++r)
-    UNROLLED (int p = 0; p < Panels; ++p) sums[r][p] = product.resume ? load(out + r * kStrip + p * kLanes) : splat(0);
-
-  for (size_t block = 0; block < size_t(product.blocks); ++block) {
-    ahead.advance<Panels, PrefetchBytes>();
-    const uint8_t* header = weights + Format::header_offset(block);
-    const uint8_t* planes = weights + Format::planes_offset(block);
-    const int in_unit = block % Format::kBlocks;
-    const ActivationBlock* x = product.x + block;  // row r is x[r * kSpanBlocks]
-
-    UNROLLED (int group = 0; group < Format::kGroups; ++group) {
-      Dot<Format::kBits, Format::kOffset> dots[Rows][Panels];
-      UNROLLED (int r = 0; r < Rows; ++r) {
-        const ActivationBlock& row = x[r * kSpanBlocks];
-        UNROLLED (int p = 0; p < Panels; ++p)
-          dots[r][p].start(Format::kGroups == 1 ? row.minus_sum : row.minus_half_sums[group]);
-      }
-      UNROLLED (int i = 0; i < kQuads; ++i) {
-        const int quad = group * kQuads + i;
-        I32 codes[Panels];
-        UNROLLED (int p = 0; p < Panels; ++p) codes[p] = Format::Codes::read(planes + p * stride, quad);
-        UNROLLED (int r = 0; r < Rows; ++r)
-          UNROLLED (int p = 0; p < Panels; ++p) dots[r][p].add(i, codes[p], x[r * kSpanBlocks].codes + 4 * quad);
-      }
-      UNROLLED (int p = 0; p < Panels; ++p) {
-        const F32 scale = Format::scale(header + p * stride, in_unit * Format::kGroups + group);
-        UNROLLED (int r = 0; r < Rows; ++r)
-          sums[r][p] = fma(to_float(dots[r][p].finish()) * scale, splat(x[r * kSpanBlocks].scale), sums[r][p]);
+  UNROLLED (int group = 0; group < Format::kGroups; ++group) {
+    Dot<Format::kBits, Format::kOffset> dots[Rows][kPanels];
+    UNROLLED (int r = 0; r < Rows; ++r) {
+      const ActivationBlock& row = x[r * kSpanBlocks];
+      UNROLLED (int p = 0; p < kPanels; ++p)
+        dots[r][p].start(Format::kGroups == 1 ? row.minus_sum : row.minus_half_sums[group]);
+    }
+    UNROLLED (int i = 0; i < kQuads; ++i) {
+      const int quad = group * kQuads + i;
+      I32 codes[kPanels];
+      UNROLLED (int p = 0; p < kPanels; ++p) codes[p] = Format::Codes::read(planes + p * stride, quad);
+      UNROLLED (int r = 0; r < Rows; ++r)
+        UNROLLED (int p = 0; p < kPanels; ++p) dots[r][p].add(i, codes[p], x[r * kSpanBlocks].codes + 4 * quad);
+    }
+    F32 scales[kPanels], minimums[kPanels];
+    UNROLLED (int p = 0; p < kPanels; ++p) {
+      scales[p] = Format::scale(header + p * stride, in_unit * Format::kGroups + group);
+      if constexpr (Format::kHasMinimum) minimums[p] = Format::minimum(header + p * stride, in_unit);
+    }
+    UNROLLED (int r = 0; r < Rows; ++r) {
+      const ActivationBlock& row = x[r * kSpanBlocks];
+      UNROLLED (int p = 0; p < kPanels; ++p) {
+        float* place = sums + r * kStrip + p * kLanes;
+        F32 sum = fma(to_float(dots[r][p].finish()) * scales[p], splat(row.scale), load(place));
+        if (Format::kHasMinimum && group == 0) sum = fma(minimums[p], splat(row.minus_total), sum);
+        store(place, sum);
       }
     }
-    if constexpr (Format::kHasMinimum) {
-      UNROLLED (int p = 0; p < Panels; ++p) {
-        const F32 minimum = Format::minimum(header + p * stride, in_unit);
-        UNROLLED (int r = 0; r < Rows; ++r)
-          sums[r][p] = fma(minimum, splat(x[r * kSpanBlocks].minus_total), sums[r][p]);
-      }
+    asm volatile("" ::: "memory");  // or the compiler would carry the sums in registers, and spill
+  }
+}
+
+template <class Format, int Rows, int PrefetchBytes>
+[[gnu::flatten, gnu::noinline]] void integer_tile(const IntegerProduct& product, const Prefetch& prefetch) {
+  const auto [weights, stride, blocks, x, span_stride, sums] = product;
+  Prefetch ahead = prefetch.from_stream(0);
+  for (size_t block = 0; block < size_t(blocks); ++block, ahead.next += ahead.step) {
+    const ActivationBlock* block_of_x = x + block / kSpanBlocks * span_stride + block % kSpanBlocks;
+    _Pragma("GCC unroll 1") for (int p = 0; p < kStripPanels; p += kIntegerTilePanels) {
+      ahead.from_stream(p).request<kIntegerTilePanels, PrefetchBytes>();
+      add_block<Format, Rows>(weights + p * stride, stride, block, block_of_x, sums + p * kLanes);
     }
   }
-
-  UNROLLED (int r = 0; r < Rows; ++r)
-    UNROLLED (int p = 0; p < Panels; ++p) store(out + r * kStrip + p * kLanes, sums[r][p]);
 }
 
 template <class Format, int PrefetchBytes>
-void multiply_integers(const SpanProduct& product, int rows, Prefetch ahead) {
-  with_constant<kTileRows>(rows, [&](auto tile_rows) {
-    constexpr int fit = kIntegerTileVectors / tile_rows;
-    constexpr int panels = least(kStripPanels, fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
-    for (int first = 0; first < kStripPanels; first += panels)
-      integer_tile<Format, tile_rows, panels, PrefetchBytes>(product, first, ahead);
-  });
+void multiply_integers(const IntegerProduct& product, int rows, const Prefetch& ahead) {
+  with_constant<kIntegerTileRows>(
+      rows, [&](auto tile_rows) { integer_tile<Format, tile_rows, PrefetchBytes>(product, ahead); });
 }
 
-// Cuts the rows into tiles of nearly equal height, which share the prefetching of the next span
-// so that memory stays busy throughout. A tile's loop takes `turns` turns over a whole span.
-template <class Body>
-void for_each_tile(int rows, const uint8_t* span, size_t span_bytes, int turns, size_t panel_stride, Body body) {
-  const int tiles = ceil_div(rows, kTileRows);
-  const size_t share = span_bytes / tiles;
-  Prefetch ahead{span + (tiles == 1 ? kPrefetchBytes : span_bytes), share / turns, panel_stride};
-  const int height = rows / tiles, taller = rows % tiles;
-  for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.next += share) {
-    const int count = height + (tile < taller);
-    body(row, count, ahead);
-    row += count;
+// Cuts rows into tiles of nearly equal height. They share the prefetching of what comes after
+// their span, so that memory stays busy throughout.
+class Tiling {
+ public:
+  // A tile's loop takes `turns` turns over a span, of `turn_bytes` in each panel.
+  Tiling(int rows, int tallest, int turns, size_t turn_bytes, size_t panel_stride)
+      : count_(ceil_div(rows, tallest)),
+        height_(rows / count_),
+        taller_(rows % count_),
+        distance_(count_ == 1 || turns * turn_bytes < kPrefetchBytes ? kPrefetchBytes : turns * turn_bytes),
+        share_(turns * turn_bytes / count_),
+        step_(turn_bytes / count_),
+        panel_stride_(panel_stride) {}
+
+  int count() const { return count_; }
+
+  // Calls body(first row, rows, prefetch) for each tile.
+  template <class Body>
+  void for_each(const uint8_t* span, const Body& body) const {
+    for (int tile = 0, row = 0; tile < count_; ++tile) {
+      const int rows = height_ + (tile < taller_);
+      body(row, rows, Prefetch{span + distance_ + tile * share_, step_, panel_stride_, kHintSingleUse});
+      row += rows;
+    }
+  }
+
+ private:
+  int count_, height_, taller_;
+  size_t distance_, share_, step_, panel_stride_;
+};
+
+template <class Format>
+void multiply_float_strip(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows,
+                          float* sums) {
+  using Element = typename Format::Element;
+  const Tiling tiles(rows, kFloatTileRows, kSpan, kLanes * sizeof(Element), matrix.part_bytes);
+  for (int k = 0; k < matrix.columns; k += kSpan) {
+    const uint8_t* span = matrix.data + strip * matrix.panel_bytes + k * kLanes * sizeof(Element);
+    tiles.for_each(span, [&](int row, int count, const Prefetch& ahead) {
+      multiply_floats<Format>(
+          {span_of<float, kSpan>(x, k / kSpan, first_row + row), kSpan, (const Element*)span, kLanes,
+           matrix.part_bytes / sizeof(Element), least(kSpan, matrix.columns - k), sums + row * kStrip, kStrip, k > 0},
+          count, kStripPanels, ahead);
+    });
   }
 }
 
 template <class Format>
-void multiply(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows, float* sums) {
-  const uint8_t* weights = matrix.data + strip * matrix.panel_bytes;
-  const size_t stride = matrix.part_bytes;
-  for (int span = 0; span * kSpan < matrix.columns; ++span) {
-    const int columns = least(kSpan, matrix.columns - span * kSpan);
-    if constexpr (FloatFormat<Format>) {
-      using Element = typename Format::Element;
-      const size_t bytes = columns * kLanes * sizeof(Element);
-      for_each_tile(rows, weights, bytes, columns, stride, [&](int row, int count, Prefetch ahead) {
-        multiply_floats<Format>({span_of<float, kSpan>(x, span, first_row + row), kSpan, (const Element*)weights,
-                                 kLanes, stride / sizeof(Element), columns, sums + row * kStrip, kStrip, span > 0},
-                                count, kStripPanels, ahead);
+void multiply_integer_strip(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows,
+                            float* sums) {
+  using Wide = Widened<Format>;
+  const Tiling tiles(rows, kIntegerTileRows, kSpanBlocks, Format::kBlockBytes, matrix.part_bytes);
+  const int all_blocks = matrix.columns / kBlock;
+  // If one tile holds the whole task, nothing is reused and it can run to the end without a pause.
+  const int stretch = tiles.count() == 1 ? all_blocks : kSpanBlocks;
+  for (int i = 0; i < rows * kStrip; i += kLanes) store(sums + i, splat(0));
+  for (int block = 0; block < all_blocks; block += stretch) {
+    const uint8_t* span = matrix.data + strip * matrix.panel_bytes + Format::header_offset(block);
+    const int blocks = least(stretch, all_blocks - block);
+    const auto product = [&](const uint8_t* weights, size_t stride, int row) {
+      const auto* first = span_of<ActivationBlock, kSpanBlocks>(x, block / kSpanBlocks, first_row + row);
+      return IntegerProduct{weights, stride, blocks, first, size_t(x.rows) * kSpanBlocks, sums + row * kStrip};
+    };
+    if (tiles.count() < kWidenFromTiles) {
+      tiles.for_each(span, [&](int row, int count, const Prefetch& ahead) {
+        multiply_integers<Format, Format::kBlockBytes>(product(span, matrix.part_bytes, row), count, ahead);
       });
-      weights += bytes;
     } else {
-      const int blocks = columns / kBlock;
-      const size_t bytes = blocks * Format::kBlockBytes;
-      const auto run = [&]<class Source, int PrefetchBytes>(const uint8_t* source, size_t source_stride) {
-        for_each_tile(rows, weights, bytes, blocks, stride, [&](int row, int count, Prefetch ahead) {
-          const auto* blocks_of_x = span_of<ActivationBlock, kSpanBlocks>(x, span, first_row + row);
-          multiply_integers<Source, PrefetchBytes>(
-              {source, source_stride, blocks, blocks_of_x, sums + row * kStrip, span > 0}, count, ahead);
-        });
-      };
-      if (ceil_div(rows, kTileRows) < kWidenFromTiles) {
-        run.template operator()<Format, Format::kBlockBytes>(weights, stride);
-      } else {
-        using Wide = Widened<Format>;
-        alignas(kLineBytes) uint8_t wide[kStripPanels][kSpanBlocks * Wide::kBlockBytes];
-        for (int p = 0; p < kStripPanels; ++p) Wide::widen(weights + p * stride, blocks, wide[p]);
-        run.template operator()<Wide, Format::kBlockBytes / kWidenFromTiles>(wide[0], sizeof wide[0]);
-      }
-      weights += bytes;
+      alignas(kLineBytes) uint8_t wide[kStripPanels][kSpanBlocks * Wide::kBlockBytes];
+      for (int p = 0; p < kStripPanels; ++p) Wide::widen(span + p * matrix.part_bytes, blocks, wide[p]);
+      tiles.for_each(span, [&](int row, int count, const Prefetch& ahead) {
+        multiply_integers<Wide, Format::kBlockBytes / kWidenFromTiles>(product(wide[0], sizeof wide[0], row), count,
+                                                                       ahead);
+      });
     }
   }
 }

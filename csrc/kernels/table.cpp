@@ -12,9 +12,11 @@ constexpr FormatKernels kernels_for() {
   constexpr auto pack = pack_channel<Format>;
   constexpr auto unpack = unpack_channel<Format>;
   if constexpr (FloatFormat<Format>) {
-    return {Format::kType, 1, sizeof(typename Format::Element), pack, unpack, copy_row, multiply<Format>};
+    return {Format::kType, 1,        sizeof(typename Format::Element), kStrip, pack,
+            unpack,        copy_row, multiply_float_strip<Format>};
   } else {
-    return {Format::kType, Format::kBlocks * kBlock, Format::kFileBytes, pack, unpack, quantize_row, multiply<Format>};
+    return {Format::kType, Format::kBlocks * kBlock,      Format::kFileBytes, kStrip, pack, unpack,
+            quantize_row,  multiply_integer_strip<Format>};
   }
 }
 

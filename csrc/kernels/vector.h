@@ -10,6 +10,8 @@
 
 namespace forerun::FORERUN_ISA {
 
+inline constexpr int kStrip = kStripPanels * kLanes;
+static_assert(kStrip <= kMaxStrip);
 inline constexpr int kLineBytes = 64;
 inline constexpr float kInfinity = __builtin_inff();
 
@@ -57,13 +59,20 @@ struct Prefetch {
   const uint8_t* next;
   size_t step;  // bytes to advance for each turn of the tile's loop
   size_t stream_stride;
+  bool single_use;
+
+  Prefetch from_stream(int first) const { return {next + first * stream_stride, step, stream_stride, single_use}; }
 
   template <int Streams, int Bytes>
-  void advance() {
+  [[gnu::always_inline]] void request() const {
+    single_use ? request_with<Streams, Bytes, 0>() : request_with<Streams, Bytes, 3>();
+  }
+
+  template <int Streams, int Bytes, int Locality>
+  [[gnu::always_inline]] void request_with() const {
     UNROLLED (int stream = 0; stream < Streams; ++stream)
       UNROLLED (int offset = 0; offset < Bytes; offset += kLineBytes)
-        __builtin_prefetch(next + stream * stream_stride + offset);
-    next += step;
+        __builtin_prefetch(next + stream * stream_stride + offset, 0, Locality);
   }
 };
 

@@ -4,7 +4,7 @@
 namespace forerun::ops {
 namespace {
 
-// A task's sums take 32 KiB, and its quantised rows fit in L2 at common widths.
+// A task's sums take at most 32 KiB, and its quantised rows fit in L2 at common widths.
 constexpr int kTaskRows = 128;
 
 struct Task {
@@ -56,9 +56,10 @@ class Product : public Operation {
 
   const float* bias(size_t projection, int strip) const {
     const auto& values = projections_[projection].bias;
-    return values.empty() ? nullptr : values.data() + strip * kStrip;
+    return values.empty() ? nullptr : values.data() + strip * strip_width();
   }
 
+  int strip_width() const { return projections_[0].matrix->format().strip; }
   int strips_of(size_t projection) const { return projections_[projection].matrix->strips(); }
 
  private:
@@ -77,12 +78,12 @@ struct Project : Product {
       size_t projection = 0;
       int strip = task.strip;
       for (; strip >= strips_of(projection); ++projection) strip -= strips_of(projection);
-      alignas(64) float sums[kTaskRows * kStrip];
+      alignas(64) float sums[kTaskRows * kMaxStrip];
       multiply(projection, strip, sums);
       const Value& out = results[projection];
-      const int column = strip * kStrip;
+      const int column = strip * strip_width();
       const float* residual = inputs.size() > 1 ? frame.row(inputs[1], task.first_row) + column : nullptr;
-      frame.kernels.store_strip(sums, task.rows, std::min(kStrip, out.width - column), bias(projection, strip),
+      frame.kernels.store_strip(sums, task.rows, std::min(strip_width(), out.width - column), bias(projection, strip),
                                 residual, frame.row(out, task.first_row) + column, out.width);
     });
   }
@@ -94,15 +95,15 @@ struct SwiGlu : Product {
   void run(const Frame& frame) const override {
     const Value& out = results[0];
     for_each_task(frame, strips_of(0), [&](const Task& task, const auto& multiply) {
-      const int column = task.strip * kStrip, n = std::min(kStrip, out.width - column);
-      alignas(64) float sums[2][kTaskRows * kStrip];
+      const int column = task.strip * strip_width(), n = std::min(strip_width(), out.width - column);
+      alignas(64) float sums[2][kTaskRows * kMaxStrip];
       for (size_t i = 0; i < 2; ++i) {
         multiply(i, task.strip, sums[i]);
         if (const float* offsets = bias(i, task.strip))
-          frame.kernels.store_strip(sums[i], task.rows, n, offsets, nullptr, sums[i], kStrip);
+          frame.kernels.store_strip(sums[i], task.rows, n, offsets, nullptr, sums[i], strip_width());
       }
       for (int row = 0; row < task.rows; ++row)
-        frame.kernels.swiglu(sums[0] + row * kStrip, sums[1] + row * kStrip, n,
+        frame.kernels.swiglu(sums[0] + row * strip_width(), sums[1] + row * strip_width(), n,
                              frame.row(out, task.first_row + row) + column);
     });
   }
