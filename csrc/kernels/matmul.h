@@ -99,7 +99,8 @@ template <class Format, int Rows, int PrefetchBytes>
   Prefetch ahead = prefetch.from_stream(0);
   for (size_t block = 0; block < size_t(blocks); ++block, ahead.next += ahead.step) {
     const ActivationBlock* block_of_x = x + block / kSpanBlocks * span_stride + block % kSpanBlocks;
-    _Pragma("GCC unroll 1") for (int p = 0; p < kStripPanels; p += kIntegerTilePanels) {
+    // Unrolled so that each stream has loads of its own, which the hardware prefetcher can follow.
+    UNROLLED (int p = 0; p < kStripPanels; p += kIntegerTilePanels) {
       ahead.from_stream(p).request<kIntegerTilePanels, PrefetchBytes>();
       add_block<Format, Rows>(weights + p * stride, stride, block, block_of_x, sums + p * kLanes);
     }
