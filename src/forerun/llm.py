@@ -178,9 +178,10 @@ class LLM:
             return self._tokenizer.encode(prompt)
         if _is_chat(prompt):
             raise ArgumentError("The prompt is a list of messages: pass it to chat() or stream().")
-        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # NumPy and PyTorch arrays
+        if isinstance(ids, bytes) or not isinstance(ids, Sequence):
             raise ArgumentError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
-        return cast(Iterable[object], prompt.tolist() if hasattr(prompt, "tolist") else prompt)
+        return ids
 
     def _checked(self, prompt: Iterable[object], room_for_reply: int) -> list[int]:
         if not (ids := check_token_ids(prompt, self._vocab_size, "The prompt")):

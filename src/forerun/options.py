@@ -51,7 +51,7 @@ def _whole(flags: str, help: str, low: int, high: int = _MAX_COUNT, **more: int)
 
 def _real(flags: str, help: str, low: float, high: float, default: float | None = None) -> Option:
     def check(value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= cast(float, value) <= high:
             raise _UnusableError(f"a number from {low:g} to {high:g}")
         return float(value)
 
@@ -95,7 +95,7 @@ def _check_logit_bias(value: Any) -> dict[int, float]:
             ids = [text[: len(text) - len(text.lstrip("0123456789"))] for text in value]
             pairs = [(token, text[len(token) :]) for token, text in zip(ids, value, strict=True)]
         biases = {int(str(token)): float(bias) for token, bias in pairs}
-    except (TypeError, ValueError, AttributeError):
+    except (TypeError, ValueError, AttributeError, OverflowError):
         biases = {0: math.nan}
     if not all(bias <= 1e6 for bias in biases.values()):
         raise _UnusableError("a mapping from token ids to numbers up to 1e6 (as a flag: ID+BIAS or ID-BIAS)")
@@ -205,7 +205,7 @@ def check_option(group: type, name: str, value: object) -> Any:
         raise ArgumentError(f"{name} ({flag}) must be {needed}, not {value!r:.80}.") from None
 
 
-def resolve(group: type[Group], *layers: Mapping[str, object]) -> dict[str, Any]:
+def resolve(group: type, *layers: Mapping[str, object]) -> dict[str, Any]:
     """Checks each layer, and gives every option of the group: from the last layer that sets it."""
     values = {name: option.default for name, option in definitions(group).items()}
     for layer in layers:
@@ -217,7 +217,7 @@ def resolve(group: type[Group], *layers: Mapping[str, object]) -> dict[str, Any]
 
 def subset(group: type[Group], values: Mapping[str, object]) -> Group:
     """Those of the values that belong to the group."""
-    return cast(Group, {name: values[name] for name in definitions(group) if name in values})
+    return cast(Group, {name: values[name] for name in definitions(cast(type, group)) if name in values})
 
 
 def check_token_ids(ids: Iterable[object], vocab_size: int, field: str) -> list[int]:

@@ -67,9 +67,9 @@ class _Step:
         for segment, q, new in zip(self._segments, queries.data.split(list(self._counts)), new_slots, strict=True):
             slots = self._extend_cache(segment, new)
             k, v = (part.unflatten(1, (kv_heads, -1)) for part in (slots[:, :key_width], slots[:, key_width:]))
-            heads = [part.transpose(0, 1) for part in (q.unflatten(1, (-1, k.shape[2])), k, v)]
-            visible = torch.ones(len(q), len(slots), dtype=torch.bool).tril(segment.cached)
-            out = functional.scaled_dot_product_attention(*heads, attn_mask=visible, scale=scale, enable_gqa=True)
+            q, k, v = (part.transpose(0, 1) for part in (q.unflatten(1, (-1, k.shape[2])), k, v))
+            visible = torch.ones(len(new), len(slots), dtype=torch.bool).tril(segment.cached)
+            out = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, enable_gqa=True)
             outputs.append(out.transpose(0, 1).flatten(1))
         return _Rows(torch.cat(outputs), self._counts)
 

@@ -87,7 +87,9 @@ def fetch_model(repo: str, tag: str | None) -> Path:
             f"{repo} is neither a local path nor a model on the hub. Check the name; "
             "for a private model, run `hf auth login`."
         ) from None
-    except (OSError, errors.HTTPError) as error:
+    except ModelError:
+        raise
+    except Exception as error:  # which HTTP library raises here depends on the hub client's version
         if path := _cached(repo, tag, any_gguf=True):
             return path
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -57,10 +57,11 @@ class Settings:
             raise self.invalid(key, "a positive number")
         return float(value)
 
-    def merged_with(self, key: str) -> "Settings":
+    def with_rope_of(self, key: str) -> "Settings":
         if not isinstance(nested := self.get(key, {}), dict):
             raise self.invalid(key, "an object")
-        return Settings({**self._values, **nested}, self._source)
+        renamed = {"rope_type": nested["type"]} if "type" in nested else {}
+        return Settings({**self._values, **renamed, **nested}, self._source)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Rope:
     @classmethod
     def parse(cls, settings: Settings) -> Self:
         theta = settings.positive("rope_theta", 10000)
-        match settings.get("rope_type", settings.get("type", "default")):
+        match settings.get("rope_type", "default"):
             case "default":
                 return cls(theta)
             case "linear":
@@ -118,7 +119,7 @@ class DecoderConfig:
     @classmethod
     def parse(cls, settings: Settings, default_head_dim: int | None = None) -> Self:
         # transformers 5 nests the RoPE settings in rope_parameters, and earlier versions in rope_scaling.
-        settings = settings.merged_with("rope_parameters").merged_with("rope_scaling")
+        settings = settings.with_rope_of("rope_parameters").with_rope_of("rope_scaling")
         _refuse_missing_features(settings)
         width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         config = cls(

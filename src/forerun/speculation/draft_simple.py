@@ -65,8 +65,9 @@ class DraftSimple:
         return drafts
 
     def release(self, key: Hashable) -> None:
-        if sequence := self._sequences.pop(key, None):
+        if sequence := self._sequences.get(key):
             sequence.cache.keep(0)
+            del self._sequences[key]
 
     def _prepare(self, request: DraftRequest) -> bool:
         sequence = self._sequences.setdefault(request.key, _Sequence(PageTable(self._model.pool)))

@@ -83,7 +83,11 @@ def _rebuild(keys: Mapping[str, Any], template: str | None, source: str) -> Toke
     else:
         raise ModelError(f"{source} has a tokenizer of the kind {keys['model']!r:.60}; Forerun reads gpt2 and llama.")
 
-    markers = {TokenType.UNKNOWN: True, TokenType.CONTROL: True, TokenType.USER_DEFINED: False}  # is it hidden?
+    markers: dict[int, bool] = {
+        TokenType.UNKNOWN: True,
+        TokenType.CONTROL: True,
+        TokenType.USER_DEFINED: False,
+    }  # is it hidden?
     core.add_tokens(
         [
             AddedToken(t, special=markers[k], normalized=False)

@@ -1,0 +1,116 @@
+"""The real hub client, against a stand-in hub on loopback."""
+
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from forerun import ModelError
+from forerun.checkpoint.hub import choose_gguf
+from support.commands import forerun
+from support.gguf_files import rewrite
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = unquote(urlsplit(self.path).path).strip("/").split("/")
+        self.server.requests.append(parts)
+        listing = parts[0] == "api"
+        repo = "/".join(parts[2:4] if listing else parts[:2])
+        files = self.server.repos.get(repo)
+        name = "/".join(parts[4:])
+        if files is None:
+            return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if listing:
+            entries = [{"type": "file", "path": path, "size": len(data), "oid": "0"} for path, data in files.items()]
+            return self.answer(200, json.dumps(entries).encode(), {})
+        if name in self.server.refused:
+            return self.answer(403, b"", {})
+        return self.answer(200, files[name], {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": "1" * 40})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tiny_gguf, tmp_path):
+    rewrite(tiny_gguf("llama", "q8_0"), tmp_path / "tiny-Q8_0.gguf", split_max_tensors=12)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests, server.refused = [], set()
+    server.repos = {
+        "org/folder": {path.name: path.read_bytes() for path in tiny(max_shard_size="200KB").iterdir()}
+        | {"pytorch_model.bin": b"x"},
+        "org/gguf": {f"Q8_0/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+        | {"tiny-Q4_K_M.gguf": tiny_gguf("llama", "q4_0").read_bytes()},
+    }
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "home"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_XET": "1",
+    }
+    server.inspect = lambda name, **more: forerun("inspect", name, env=environment | more)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("org/folder", "20 F32"), ("org/gguf:q8_0", "15 Q8_0"), ("org/gguf", "14 Q4_0")]
+)
+def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, name, shown):
+    status, out, _ = hub.inspect(name)
+    assert status == 0
+    assert shown in out
+    assert not any("pytorch_model.bin" in request for request in hub.requests)
+    hub.requests.clear()
+    assert shown in hub.inspect(name)[1]
+    assert not hub.requests
+
+
+def test_an_unfinished_download_is_completed(hub):
+    hub.refused.add(max(name for name in hub.repos["org/folder"] if name.endswith(".safetensors")))
+    status, _, error = hub.inspect("org/folder")
+    assert status == 2
+    assert "could not be downloaded" in error
+    hub.refused.clear()
+    assert hub.inspect("org/folder")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "environment", "message"),
+    [
+        ("org/absent", {}, "neither a local path nor a model on the hub"),
+        ("org/gguf:Q2_K", {}, "has no Q2_K file. Name one of these: Q8_0/tiny-Q8_0-00001-of-00002.gguf, tiny-Q4_K_M"),
+        ("org/folder", {"HF_HUB_OFFLINE": "1"}, "could not be downloaded"),
+    ],
+)
+def test_a_model_that_cannot_be_fetched_gets_one_message(hub, name, environment, message):
+    status, _, error = hub.inspect(name, **environment)
+    assert status == 2
+    assert message in error
+    assert "Traceback" not in error
+
+
+def test_a_tag_matches_a_whole_name_part_of_a_model_file():
+    files = ["m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", "m-IQ4_K_M.gguf", "m.Q4_K_M.gguf", "mtp-Q8_0.gguf"]
+    assert choose_gguf(files, "f16", "repo") == "m-F16.gguf"
+    assert choose_gguf(files, None, "repo") == "m.Q4_K_M.gguf"
+    assert choose_gguf(files, "m-BF16.gguf", "repo") == "m-BF16.gguf"
+    for tag in ("Q4_K", "Q8_0"):
+        with pytest.raises(ModelError, match=f"no {tag} file"):
+            choose_gguf(files, tag, "repo")

@@ -1,0 +1,62 @@
+"""The terminal chat, driven through a pseudo-terminal."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from support.commands import FORERUN
+
+pexpect = pytest.importorskip("pexpect")
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def start(model, *flags):
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    command = [*FORERUN, "run", str(model), "--system", SYSTEM["content"], *flags]
+    return pexpect.spawn(command[0], command[1:], env=environment, encoding="utf-8", timeout=60)
+
+
+def send(terminal, keys):
+    terminal.expect_exact("\x1b[?2004h")  # the line editor is listening
+    terminal.send(keys)
+
+
+def test_history_editing_multiline_input_and_clear(tiny, llm):
+    terminal = start(tiny(), "--json", "-n", "6", "-c", "300")
+
+    def check_reply(*messages):
+        terminal.expect(r'(\{"text".*\})\r*\n')
+        reply, expected = json.loads(terminal.match[1]), llm.chat([SYSTEM, *messages], max_tokens=6)
+        assert (reply["token_ids"], reply["timings"]["prompt_n"]) == (expected.token_ids, expected.timings.prompt_n)
+        return {"role": "assistant", "content": reply["text"]}
+
+    send(terminal, "uick\x01q\r")  # Ctrl-A goes to the start of the line
+    first = {"role": "user", "content": "quick"}
+    answer = check_reply(first)
+    send(terminal, "zq" * 200 + "\r")
+    terminal.expect("That message was left out")
+    send(terminal, "brown\x1b\rfox\r")
+    check_reply(first, answer, {"role": "user", "content": "brown\nfox"})
+    for lines in (['"""a', 'b"""'], ["a\\", "b"]):
+        for line in ("/clear", *lines):
+            send(terminal, line + "\r")
+        check_reply({"role": "user", "content": "a\nb"})
+    send(terminal, "\x04")
+    terminal.expect(pexpect.EOF)
+    assert terminal.wait() == 0
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_program(tiny, llm):
+    terminal = start(tiny(max_position_embeddings=10**6), "-l", f"{llm.tokenize('z')[0]}+100")
+    send(terminal, "go\r")
+    terminal.expect("zzzz")
+    terminal.sendintr()
+    terminal.expect("reply: ")
+    send(terminal, "half a line\x03")
+    send(terminal, "/exit\r")
+    terminal.expect(pexpect.EOF)
+    assert terminal.wait() == 0

@@ -1,0 +1,121 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from forerun import LLM
+from forerun.cli import output
+from support.commands import FORERUN, forerun
+from support.vocabularies import AWKWARD_TEXTS
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_run_streams_the_reply_and_reports_on_standard_error(tiny, llm):
+    status, out, error = forerun(
+        "run", tiny(), "Hello", "-n", 21, "--draft-model", tiny(), env=os.environ | {"LC_ALL": "C"}
+    )
+    assert (status, out) == (0, llm.chat(user("Hello"), max_tokens=21).text + "\n")
+    start, end = error.splitlines()
+    assert "kernels" in start
+    assert "drafter: draft-simple" in start
+    assert "drafts: 15 of 15 accepted" in end
+
+
+def test_sampling_flags_reach_the_sampler(tiny, llm):
+    flags = "-n 30 --temp 1.5 --top-k 40 --top-p 0.9 --seed 4 --repeat-penalty 1.2"
+    flags += " -l 7+3 -l 9-inf --ignore-eos --logprobs 1"
+    _, out, _ = forerun("run", tiny(), "Hello", "--raw", "--json", *flags.split())
+    options = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 4, "repetition_penalty": 1.2, "ignore_eos": True}
+    expected = llm.generate("Hello", max_tokens=30, logit_bias={7: 3, 9: float("-inf")}, **options)
+    reply = json.loads(out)
+    assert (reply["text"], reply["token_ids"], reply["finish_reason"]) == (expected.text, expected.token_ids, "length")
+    assert reply["timings"]["predicted_n"] == len(reply["logprobs"]) == 30
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_document_follows_the_prompt(tiny, llm, tmp_path, piped):
+    document = "naïve\r\nfox\r\n".encode("utf-16")
+    (tmp_path / "file").write_bytes(document)
+    source = [] if piped else ["-f", tmp_path / "file"]
+    flags = ["--system", "Be brief.", "--no-think", "-n", 9, "--json", *source]
+    _, out, _ = forerun("run", tiny(), "Summarise", *flags, stdin=document if piped else b"")
+    messages = [{"role": "system", "content": "Be brief."}, *user("Summarise\n\nnaïve\nfox\n")]
+    expected = llm.chat(messages, max_tokens=9, chat_template_kwargs={"enable_thinking": False})
+    reply = json.loads(out)
+    assert (reply["token_ids"], reply["timings"]["prompt_n"]) == (expected.token_ids, expected.timings.prompt_n)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.gguf", "Hi"], "absent.gguf does not exist"),
+        (["run", "MODEL"], "prompt is empty"),
+        (["run", "MODEL", "-f", "absent.txt"], "Cannot read absent.txt"),
+        (["run", "MODEL", "word " * 40, "-c", "20"], "context holds 20"),
+        (["run", "MODEL", "Hi", "--top-p", "7"], "top_p (--top-p) must be"),
+        (["run", "MODEL", "Hi", "-c", "2000000000"], "Not enough memory"),
+        (["run", "MODEL", "Hi", "--raw", "--system", "x"], "--raw skips"),
+        (["run", "MODEL", "Hi", "--frobnicate"], "No such option"),
+        (["convert", "MODEL", "out.gguf", "--quant", "q4_k_m"], "one of q8_0"),
+        (["perplexity", "MODEL", "."], "Cannot read ."),
+    ],
+)
+def test_a_mistake_exits_2_with_a_message(tiny, tmp_path, arguments, message):
+    status, out, error = forerun(*(tiny() if a == "MODEL" else a for a in arguments), cwd=tmp_path)
+    assert (status, out) == (2, "")
+    assert message in error
+    assert "Traceback" not in error
+    assert not list(tmp_path.iterdir())
+
+
+def test_convert_inspect_and_perplexity(tiny, tmp_path):
+    model = tmp_path / "model.gguf"
+    assert forerun("convert", tiny("qwen3"), model, "--quant", "q4_0")[0] == 0
+    facts = json.loads(forerun("inspect", model, "--json", "-c", 100)[1])
+    assert (facts["family"], facts["tensor_types"]) == ("qwen3", {"Q4_0": 14, "F32": 9, "Q8_0": 1})
+    assert facts["kv_bytes"] == 100 * 2 * 2 * 2 * 48 * 2  # layers, keys and values, heads, size, bytes
+    (tmp_path / "text").write_text("".join(AWKWARD_TEXTS), encoding="utf-8")
+    assert (
+        "(30 tokens in 2 chunks of 32)" in forerun("perplexity", model, tmp_path / "text", "-c", 32, "--chunks", 2)[1]
+    )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits")
+def test_a_full_disk_leaves_no_half_written_file(tiny, tmp_path):
+    import resource
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    status, _, error = forerun("convert", tiny(), tmp_path / "model.gguf", preexec_fn=limit)
+    assert status == 2
+    assert "Cannot write" in error
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("how", ["interrupt", "close the pipe"])
+def test_a_stopped_run_ends_quietly(tiny, how):
+    command = [*FORERUN, "run", tiny(max_position_embeddings=10**6), "Hi", "--ignore-eos", "--temp", "2"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        if how == "interrupt":
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        process.stdout.close()
+        assert b"Error" not in process.stderr.read()
+    assert process.returncode == (130 if how == "interrupt" else 1)
+
+
+def test_a_slow_prompt_shows_progress(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(output, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(output, "_LOG_SECONDS", 0)
+    with output.progress("Reading") as report:
+        list(LLM(tiny(), batch_size=50).stream([1] * 100, max_tokens=1, on_prompt_progress=report))
+    assert capsys.readouterr().err.endswith("Reading: 0%\nReading: 50%\n")

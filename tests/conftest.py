@@ -1,0 +1,80 @@
+import functools
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+from hypothesis import settings
+
+from forerun import LLM, ModelError
+from forerun.checkpoint.source import open_checkpoint
+from forerun.jobs.convert import convert
+from support.tiny import make_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(variant, **changes) is a shared model folder. Do not edit it: use `editable`."""
+
+    @functools.cache
+    def make(variant="llama", **changes):
+        return make_checkpoint(tmp_path_factory.mktemp(variant), variant, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny, tmp_path_factory):
+    @functools.cache
+    def make(variant="llama", quant=None, **changes):
+        path = tmp_path_factory.mktemp("gguf") / "model.gguf"
+        convert(tiny(variant, **changes), path, quant)
+        return path
+
+    return make
+
+
+@pytest.fixture
+def editable(tiny, tmp_path):
+    return lambda variant="llama", **changes: Path(shutil.copytree(tiny(variant, **changes), tmp_path / variant))
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    return LLM(tiny(), spec_type="none")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    try:
+        return open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").path
+    except ModelError as error:
+        pytest.skip(f"needs SmolLM2-135M: {error}")
+
+
+@pytest.fixture(scope="session")
+def wikitext():
+    path = Path(os.environ.get("FORERUN_TEST_DATA", "")) / "data" / "perplexity.txt"
+    if not path.exists():
+        pytest.skip("set FORERUN_TEST_DATA to a folder that has data/perplexity.txt")
+    return path
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """llama_cpp(program, *arguments) runs one of its programs and gives the finished process."""
+    if not (folder := os.environ.get("FORERUN_LLAMA_CPP")):
+        pytest.skip("set FORERUN_LLAMA_CPP to the folder of llama.cpp's programs")
+
+    def run(program, *arguments, stdin=b""):
+        done = subprocess.run([Path(folder) / program, *map(str, arguments)], input=stdin, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+        return done
+
+    return run

@@ -1,0 +1,100 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from forerun import LLM, ModelError
+from support.gguf_files import rewrite
+from support.tiny import VARIANTS, edit_json, random_ids, reference_logits, reference_model
+
+IDS = random_ids(300)
+
+
+@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(tiny, variant, device):
+    logits = LLM(tiny(variant), kv_type="f32", device=device).logits(IDS)
+    assert logits.dtype == np.float32
+    np.testing.assert_allclose(logits, reference_logits(tiny(variant), IDS), atol=3e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_half_precision_folders_match_transformers(tiny, dtype):
+    folder = tiny("qwen2", dtype=dtype, max_shard_size="60KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    np.testing.assert_allclose(LLM(folder, kv_type="f32").logits(IDS), reference_logits(folder, IDS), atol=3e-4)
+
+
+def test_rope_settings_are_also_read_as_older_transformers_wrote_them(tiny, editable):
+    folder = editable("llama3")
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    edit_json(folder / "config.json", rope_parameters=None, rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
+    np.testing.assert_array_equal(LLM(folder).logits(IDS), LLM(tiny("llama3")).logits(IDS))
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_stored_head_in_a_tied_model_is_used_if_it_differs(tiny, editable, factor):
+    folder = editable()
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] * factor}, folder / "model.safetensors")
+    np.testing.assert_array_equal(LLM(folder).logits(IDS), factor * LLM(tiny()).logits(IDS))
+
+
+def test_smollm2_matches_transformers(smollm):
+    messages = [{"role": "user", "content": "Explain how a rainbow forms, step by step."}]
+    prompt = transformers.AutoTokenizer.from_pretrained(smollm).apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    expected = reference_model(smollm).generate(**prompt, max_new_tokens=64, do_sample=False)[0].tolist()
+    llm = LLM(smollm, kv_type="f32")
+    reply = llm.chat(messages, max_tokens=64, temperature=0)
+    assert len(reply.token_ids) == 64
+    assert reply.token_ids == expected[reply.timings.prompt_n :]
+    assert np.abs(llm.logits(expected) - reference_logits(smollm, expected)).max() < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, qwen2, qwen3"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"sliding_window": 128}, "sliding_window = 128"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "'dynamic'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"hidden_size": "64"}, "hidden_size must be a whole number"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"intermediate_size": 128}, r"gate_proj.weight is \[160, 64\], not \[128, 64\]"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "does not account for: model.layers.1"),
+        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused_by_name(editable, changes, message):
+    folder = editable()
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"general.architecture": "rwkv7"}, "architecture 'rwkv7'"),
+        ({"llama.expert_count": 8}, "llama.expert_count = 8"),
+        ({"llama.attention.sliding_window": 64}, "llama.attention.sliding_window"),
+        ({"llama.attention.causal": False}, "llama.attention.causal"),
+        ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count = 8"),
+        ({"llama.rope.scaling.type": "yarn"}, "'yarn'"),
+        ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv as a list"),
+    ],
+)
+def test_gguf_keys_that_we_cannot_honour_are_refused_by_name(tiny_gguf, tmp_path, keys, message):
+    with pytest.raises(ModelError, match=message):
+        LLM(rewrite(tiny_gguf(), tmp_path / "changed.gguf", keys=keys))

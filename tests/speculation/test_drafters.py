@@ -1,0 +1,99 @@
+from array import array
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forerun import LLM, ArgumentError, ForerunWarning
+from forerun.speculation.ngram_simple import NgramSimple
+from forerun.speculation.protocol import DraftRequest
+from support.tiny import outcome, random_ids
+
+PROMPT = random_ids(20)
+
+
+def ngram_rule(text, n, m):
+    last = len(text) - 1
+    starts = [j for j in range(1, last - n) if text[j : j + n] == text[-n:]]
+    if last <= n + m + 1 or not starts:
+        return []
+    count = min(m, last - starts[-1] - n)
+    return text[starts[-1] + n :][:count] if count >= n else []
+
+
+# These ids share bytes, so their encodings also match between token boundaries.
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=8, max_size=60), st.integers(1, 3), st.integers(1, 6))
+def test_ngram_simple_follows_its_rule(text, n, m):
+    request = DraftRequest("key", array("i", text), 4, 0, None)
+    assert NgramSimple(n, m).draft([request]) == [ngram_rule(text, n, m)[:4]]
+
+
+def test_auto_copies_from_the_text_without_a_draft_model(tiny):
+    reply = LLM(tiny()).generate(
+        PROMPT, max_tokens=200, logit_bias={5: 50, 6: 50, 7: 50}, temperature=9, top_k=3, seed=1
+    )
+    assert 0 < reply.timings.draft_n_accepted < reply.timings.draft_n
+
+
+def test_a_draft_model_reads_each_token_once_and_shares_the_targets_noise(tiny, monkeypatch):
+    llm = LLM(tiny(), spec_draft_model=tiny(), batch_size=16)
+    model, fed = llm._model_drafter._model, []
+    forward = model.forward
+    monkeypatch.setattr(
+        model, "forward", lambda feeds: fed.extend(t for f in feeds for t in f.tokens) or forward(feeds)
+    )
+    prompt = random_ids(100)
+    reply = llm.generate(prompt, max_tokens=41, temperature=1, ignore_eos=True)
+    assert reply.timings.draft_n == reply.timings.draft_n_accepted == 30
+    assert fed == (prompt + reply.token_ids)[:-2]
+    assert len(model.pool.free) == model.pool.size
+
+
+def test_limits_shorten_or_discard_drafts(tiny):
+    llm = LLM(tiny(), spec_draft_model=tiny())
+
+    def drafted(**limits):
+        return llm.generate(PROMPT, max_tokens=11, ignore_eos=True, **limits).timings.draft_n
+
+    assert drafted(spec_n_max=1) == 5
+    assert drafted(spec_n_max=6) == 6 + 2
+    assert drafted(spec_n_max=6, spec_n_min=3) == 6
+    assert drafted(spec_n_max=0) == drafted(spec_p_min=1.0) == 0
+
+
+def test_s12_another_tokenizer_is_refused_by_name(tiny):
+    with pytest.raises(ArgumentError, match=r"tokenizers differ \(token \d+ is"):
+        LLM(tiny("llama"), spec_draft_model=tiny("qwen2"))
+
+
+@pytest.mark.parametrize(("target_rows", "draft_rows"), [(416, 700), (700, 416)])
+def test_s12_a_difference_in_padding_is_accepted(tiny, tiny_gguf, target_rows, draft_rows):
+    llm = LLM(tiny(vocab_size=target_rows), spec_draft_model=tiny_gguf(vocab_size=draft_rows))
+    # The bias holds off the padding rows for a while, and then the penalty drives the target into them.
+    options = {"max_tokens": 120, "logit_bias": dict.fromkeys(range(30), 30), "presence_penalty": 60}
+    reply = llm.generate(PROMPT, **options)
+    assert reply.timings.draft_n > 0
+    assert (max(reply.token_ids) >= 416) == (target_rows > 416)
+    assert outcome(reply) == outcome(llm.generate(PROMPT, spec_type="none", **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"spec_type": "draft-simple"}, "needs a draft model"),
+        ({"spec_type": "psychic"}, "one of auto, none, ngram-simple, draft-simple"),
+        ({"spec_type": "auto", "spec_n_min": 5, "spec_n_max": 2}, "at most 2 tokens"),
+        ({"spec_p_min": 1.5}, "from 0 to 1"),
+    ],
+)
+def test_contradictory_options_are_refused_at_load_and_in_a_call(tiny, llm, options, message):
+    with pytest.raises(ArgumentError, match=message):
+        LLM(tiny(), **options)
+    with pytest.raises(ArgumentError, match=message):
+        llm.generate("a", **options)
+
+
+def test_an_unused_draft_model_is_not_loaded(tiny):
+    with pytest.warns(ForerunWarning, match="not loaded"):
+        LLM(tiny(), spec_type="ngram-simple", spec_draft_model="absent.gguf")

@@ -1,0 +1,47 @@
+"""GGUF files and weight blocks, made with the gguf package."""
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+# Where the f16 scales are in a block. Any other byte may have any value.
+_SCALE_OFFSETS = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,)}
+
+
+def random_weights(weight_type, channels, columns, rng, *, fill=None, scale=None):
+    """[channels, bytes]. `fill` sets every code and integer scale byte."""
+    if weight_type in (Type.F32, Type.F16, Type.BF16):
+        values = rng.normal(0, columns**-0.5, (channels, columns)).astype(np.float32)
+        return gguf.quantize(values, weight_type).view(np.uint8)
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[weight_type]
+    blocks = rng.integers(0, 256, (channels * columns // block_weights, block_bytes), dtype=np.uint8)
+    if fill is not None:
+        blocks[:] = fill
+    size = scale or (2e-4 if block_weights == 256 else 1e-2)
+    for offset in _SCALE_OFFSETS.get(weight_type, (0,)):
+        blocks[:, offset : offset + 2] = rng.uniform(-size, size, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    return blocks.reshape(channels, -1)
+
+
+def rewrite(source, out, *, keys=None, retype=None, **writer_options):
+    """Copies a file, with changed keys (None drops one) and retype(name, floats) -> (type, data) or None."""
+    reader = gguf.GGUFReader(source)
+    fields = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    keys = dict(keys or {})
+    architecture = keys.pop("general.architecture", fields.pop("general.architecture").contents())
+    writer = gguf.GGUFWriter(out, architecture, **writer_options)
+    for name, field in fields.items():
+        if name not in keys:
+            writer.add_key_value(name, field.contents(), *field.types)
+    for name, value in keys.items():
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        changed = retype(tensor.name, tensor.data) if retype and tensor.data.ndim == 2 else None
+        weight_type, data = changed or (tensor.tensor_type, tensor.data)
+        writer.add_tensor(tensor.name, data, raw_dtype=weight_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return out

@@ -1,0 +1,50 @@
+import os
+
+import psutil
+import pytest
+
+from forerun import system
+
+
+def machine(root, groups, files):
+    for name, content in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content + "\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {}, 12),
+        ("0::/", {"cpu.max": "max 100000"}, 12),
+        ("0::/", {"cpu.max": "765000 100000"}, 7),
+        ("0::/", {"cpu.max": "20000 100000"}, 1),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "300000 100000"}, 3),
+        (
+            "2:cpu,cpuacct:/job",
+            {"cpu,cpuacct/job/cpu.cfs_quota_us": "400000", "cpu,cpuacct/job/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("2:cpu,cpuacct:/docker/id", {"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
+    ],
+)
+def test_r1_threads_respect_affinity_and_quotas(tmp_path, monkeypatch, groups, files, expected):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32 if logical else 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
+    assert system.default_threads(machine(tmp_path, groups, files)) == expected
+
+
+def test_r1_threads_do_not_exceed_the_physical_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32 if logical else 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
+    assert system.default_threads(tmp_path) == 16
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"), [("0::/a/b", "a/memory.max"), ("4:memory:/a", "memory/a/memory.limit_in_bytes")]
+)
+def test_memory_respects_the_cgroup_limit(tmp_path, groups, file):
+    limit = psutil.Process().memory_info().rss + (100 << 20)
+    assert system.available_memory(machine(tmp_path, groups, {file: str(limit)})) == pytest.approx(100 << 20, rel=0.1)
