@@ -9,14 +9,22 @@
 namespace forerun {
 namespace {
 
-// Compares magnitudes as integers, which compilers vectorise and which NaN cannot confuse.
-int32_t magnitude_bits(const float* x) { return read_as<int32_t>(x) & 0x7fffffff; }
-
-int32_t largest_magnitude_bits(const float* x) {
-  int32_t largest = 0;
-  for (int i = 0; i < kBlock; ++i) largest = std::max(largest, magnitude_bits(x + i));
-  if (largest >= 0x7f800000) throw std::domain_error("a weight is NaN or infinite");
-  return largest;
+// The weight of the largest magnitude; among equals, the first. Comparing bits as integers is
+// something that compilers vectorise and that NaN cannot confuse.
+float extreme_of(const float* x) {
+  constexpr int32_t kMagnitude = 0x7fffffff, kInfinity = 0x7f800000;
+  int32_t largest = 0, signs = 0;
+#pragma GCC unroll 1
+  for (int i = 0; i < kBlock; ++i) largest = std::max(largest, read_as<int32_t>(x + i) & kMagnitude);
+  if (largest >= kInfinity) throw std::domain_error("a weight is NaN or infinite");
+#pragma GCC unroll 1
+  for (int i = 0; i < kBlock; ++i) {
+    const auto bits = read_as<int32_t>(x + i);
+    signs |= (bits == largest) | (bits == (largest | ~kMagnitude)) << 1;
+  }
+  const float magnitude = read_as<float>(&largest);
+  if (signs == 3) return *std::find_if(x, x + kBlock, [&](float weight) { return std::abs(weight) == magnitude; });
+  return largest == 0 || signs == 1 ? magnitude : -magnitude;
 }
 
 // Stores the scale and returns its inverse.
@@ -27,8 +35,7 @@ float write_scale(float scale, uint8_t* out) {
 }
 
 void quantize_bytes(const float* __restrict x, uint8_t* __restrict out) {
-  const int32_t largest = largest_magnitude_bits(x);
-  const float inverse = write_scale(read_as<float>(&largest) / 127, out);
+  const float inverse = write_scale(std::abs(extreme_of(x)) / 127, out);
   for (int i = 0; i < kBlock; ++i) {
     // Halves round away from zero. The constant is the float below 0.5, which makes that exact.
     const float scaled = x[i] * inverse;
@@ -36,14 +43,11 @@ void quantize_bytes(const float* __restrict x, uint8_t* __restrict out) {
   }
 }
 
-// The first weight of the largest magnitude gets code 0, the end of the range with an extra step.
+// The extreme weight gets code 0, the end of the range with an extra step.
 template <int Bits>
 void quantize_nibbles(const float* __restrict x, uint8_t* __restrict out) {
   constexpr int kOffset = 1 << (Bits - 1);
-  const int32_t largest = largest_magnitude_bits(x);
-  int extreme = kBlock;
-  for (int i = 0; i < kBlock; ++i) extreme = std::min(extreme, magnitude_bits(x + i) == largest ? i : kBlock);
-  const float inverse = write_scale((largest ? x[extreme] : 0.f) / -kOffset, out);
+  const float inverse = write_scale(extreme_of(x) / -kOffset, out);
   uint8_t codes[kBlock];
   for (int i = 0; i < kBlock; ++i)
     codes[i] = uint8_t(std::min(2 * kOffset - 1, int(x[i] * inverse + (kOffset + 0.5f))));

@@ -102,9 +102,11 @@ struct Quantized {
 };
 
 inline void split_nibbles(const uint8_t* __restrict bytes, int n, uint8_t* __restrict codes) {
-  for (int i = 0; i < n; ++i) {
-    codes[i] = bytes[i] & 15;
-    codes[n + i] = bytes[i] >> 4;
+  constexpr uint64_t kNibbles = 0x0f0f0f0f0f0f0f0f;
+  for (int i = 0; i < n; i += 8) {
+    const uint64_t word = read_as<uint64_t>(bytes + i), low = word & kNibbles, high = word >> 4 & kNibbles;
+    std::memcpy(codes + i, &low, 8);
+    std::memcpy(codes + n + i, &high, 8);
   }
 }
 
