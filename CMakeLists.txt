@@ -7,24 +7,23 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(FORERUN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+option(FORERUN_NATIVE_TEST "Build tests/native instead of the extension")
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-add_library(forerun_options INTERFACE)
-target_include_directories(forerun_options INTERFACE csrc)
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE csrc)
 # A multiply and an add fuse only where the source says so: equal bits depend on it.
-target_compile_options(forerun_options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_compile_options(options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 if(FORERUN_SANITIZE)
-  target_compile_options(forerun_options INTERFACE -fsanitize=${FORERUN_SANITIZE} -fno-sanitize-recover=all)
-  target_link_options(forerun_options INTERFACE -fsanitize=${FORERUN_SANITIZE})
+  target_compile_options(options INTERFACE -O1 -fsanitize=${FORERUN_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(options INTERFACE -fsanitize=${FORERUN_SANITIZE})
 endif()
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/bindings.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/os.cpp csrc/program.cpp csrc/quantize.cpp
-  csrc/sampler.cpp csrc/thread_pool.cpp csrc/ops/attention.cpp csrc/ops/project.cpp csrc/ops/rowwise.cpp)
-target_link_libraries(_native PRIVATE forerun_options Threads::Threads)
+add_library(core STATIC
+  csrc/dispatch.cpp csrc/matrix.cpp csrc/os.cpp csrc/program.cpp csrc/sampler.cpp csrc/thread_pool.cpp
+  csrc/ops/attention.cpp csrc/ops/project.cpp csrc/ops/rowwise.cpp)
+target_link_libraries(core PUBLIC options Threads::Threads)
 
 # Compiles every kernel for one instruction set. Only these objects get its flags.
 function(add_kernels isa)
@@ -32,17 +31,31 @@ function(add_kernels isa)
   target_compile_definitions(kernels_${isa} PRIVATE
     FORERUN_ISA=${isa} FORERUN_ISA_NAME="${isa}" FORERUN_ISA_HEADER="isa/${isa}.h")
   target_compile_options(kernels_${isa} PRIVATE ${ARGN})
-  target_link_libraries(kernels_${isa} PRIVATE forerun_options)
-  target_link_libraries(_native PRIVATE kernels_${isa})
+  target_link_libraries(kernels_${isa} PRIVATE options)
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
 add_kernels(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_compile_definitions(_native PRIVATE FORERUN_X86)
+  target_compile_definitions(core PRIVATE FORERUN_X86)
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
   add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_compile_definitions(core PRIVATE FORERUN_ARM)
+  # GCC's first scheduling pass hoists a tile's loads until its accumulators spill.
+  add_kernels(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
+if(FORERUN_NATIVE_TEST)
+  add_executable(compare_isas tests/native/compare_isas.cpp)
+  target_link_libraries(compare_isas PRIVATE core)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION forerun)

@@ -8,7 +8,6 @@
 
 #include "dispatch.h"
 #include "ops/ops.h"
-#include "quantize.h"
 #include "sampler.h"
 
 namespace nb = nanobind;
@@ -41,10 +40,11 @@ void bind_weights(nb::module_& m) {
   m.def(
       "quantize",
       [](int type, const Array<const float>& weights, const Array<uint8_t>& out) {
+        const FormatKernels& format = format_of(*supported_kernels().front(), WeightType(type));
         const size_t blocks = weights.size() / kBlock;
-        require(weights.size() % kBlock == 0 && out.size() == blocks * quantized_block_bytes(WeightType(type)),
-                "the arrays do not hold the same whole blocks");
-        quantize(WeightType(type), weights.data(), blocks, out.data());
+        require(format.quantize && weights.size() % kBlock == 0 && out.size() == blocks * format.file_block_bytes,
+                "the arrays do not hold the same whole blocks of a type that can be written");
+        require(format.quantize(weights.data(), blocks, out.data()), "a weight is NaN or infinite");
       },
       WithoutGil());
 }

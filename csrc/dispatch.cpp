@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "os.h"
+
 #ifdef FORERUN_X86
 #include <cpuid.h>
 #endif
@@ -9,6 +11,9 @@
 namespace forerun {
 
 namespace scalar {
+extern const Kernels kKernels;
+}
+namespace neon {
 extern const Kernels kKernels;
 }
 namespace avx2 {
@@ -37,6 +42,8 @@ const std::vector<const Kernels*>& supported_kernels() {
         __builtin_cpu_supports("avx512vnni"))
       found.push_back(&avx512::kKernels);
     if (has_avx2) found.push_back(&avx2::kKernels);
+#elif defined(FORERUN_ARM)
+    if (os::has_arm_dot_product()) found.push_back(&neon::kKernels);
 #endif
     found.push_back(&scalar::kKernels);
     return found;
@@ -48,6 +55,12 @@ const Kernels& kernels_named(const std::string& name) {
   for (const Kernels* kernels : supported_kernels())
     if (name == kernels->name) return *kernels;
   throw std::invalid_argument("this CPU cannot run the kernels named " + name);
+}
+
+const FormatKernels& format_of(const Kernels& kernels, WeightType type) {
+  for (int i = 0; i < kernels.format_count; ++i)
+    if (kernels.formats[i].type == type) return kernels.formats[i];
+  throw std::invalid_argument("no kernel for this weight type");
 }
 
 }  // namespace forerun

@@ -12,4 +12,6 @@ const std::vector<const Kernels*>& supported_kernels();
 
 const Kernels& kernels_named(const std::string& name);
 
+const FormatKernels& format_of(const Kernels& kernels, WeightType type);
+
 }  // namespace forerun

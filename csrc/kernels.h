@@ -62,6 +62,8 @@ struct FormatKernels {
   void (*prepare_row)(const float* x, int columns, const Activations& out, int row);
   // Fills sums[rows][strip].
   void (*multiply)(const PackedMatrix&, int strip, const Activations&, int first_row, int rows, float* sums);
+  // Writes file blocks, or returns false at a weight that is not finite. Null for most formats.
+  bool (*quantize)(const float* weights, size_t blocks, uint8_t* out);
 };
 
 // One KV head of one layer of one sequence. In each page it holds keys as [tile][dimension][kLanes

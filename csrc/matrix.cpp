@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "dispatch.h"
+
 namespace forerun {
 namespace {
 
@@ -11,12 +13,6 @@ constexpr size_t kAlignment = 64;
 constexpr int kMaxDimension = 1 << 24;
 
 size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
-
-const FormatKernels& format_of(const Kernels& kernels, WeightType type) {
-  for (int i = 0; i < kernels.format_count; ++i)
-    if (kernels.formats[i].type == type) return kernels.formats[i];
-  throw std::invalid_argument("no kernel for this weight type");
-}
 
 }  // namespace
 

@@ -8,6 +8,8 @@
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace forerun::os {
@@ -57,6 +59,16 @@ Region::~Region() {
 
 FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(kFlushingMode); }
 FlushDenormals::~FlushDenormals() { set_float_mode(saved_); }
+
+bool has_arm_dot_product() {
+#if defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  return true;  // every Apple silicon Mac has it
+#else
+  return false;
+#endif
+}
 
 void spin_pause() {
 #if defined(__x86_64__)

@@ -35,6 +35,7 @@ class FlushDenormals {
   uint64_t saved_ = 0;
 };
 
+bool has_arm_dot_product();
 void spin_pause();
 int process_id();
 

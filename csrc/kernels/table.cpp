@@ -2,27 +2,34 @@
 #include "kernels/attention.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
+#include "kernels/quantize.h"
 #include "kernels/rowwise.h"
 
 namespace forerun::FORERUN_ISA {
 namespace {
 
 template <class Format>
-constexpr FormatKernels kernels_for() {
+constexpr FormatKernels kernels_for(decltype(FormatKernels::quantize) from_floats = nullptr) {
   constexpr auto pack = pack_channel<Format>;
   constexpr auto unpack = unpack_channel<Format>;
   if constexpr (FloatFormat<Format>) {
-    return {Format::kType, 1,        sizeof(typename Format::Element), kStrip, pack,
-            unpack,        copy_row, multiply_float_strip<Format>};
+    return {Format::kType, 1,        sizeof(typename Format::Element), kStrip,     pack,
+            unpack,        copy_row, multiply_float_strip<Format>,     from_floats};
   } else {
-    return {Format::kType, Format::kBlocks * kBlock,      Format::kFileBytes, kStrip, pack, unpack,
-            quantize_row,  multiply_integer_strip<Format>};
+    return {Format::kType, Format::kBlocks * kBlock,       Format::kFileBytes, kStrip, pack, unpack,
+            quantize_row,  multiply_integer_strip<Format>, from_floats};
   }
 }
 
 constexpr FormatKernels kFormats[] = {
-    kernels_for<F32Format>(), kernels_for<F16Format>(), kernels_for<BF16Format>(), kernels_for<Q8_0>(),
-    kernels_for<Q4_0>(),      kernels_for<Q5_0>(),      kernels_for<Q4_K>(),       kernels_for<Q6_K>(),
+    kernels_for<F32Format>(),
+    kernels_for<F16Format>(),
+    kernels_for<BF16Format>(),
+    kernels_for<Q8_0>(quantize<Q8_0>),
+    kernels_for<Q4_0>(quantize<Q4_0>),
+    kernels_for<Q5_0>(quantize<Q5_0>),
+    kernels_for<Q4_K>(),
+    kernels_for<Q6_K>(),
 };
 
 }  // namespace

@@ -1,0 +1,92 @@
+// Runs a layer of each weight type on every instruction set that the CPU has, and compares the bits
+// with the scalar kernels'. It needs no Python, so it also runs cross-compiled under an emulator.
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "dispatch.h"
+#include "ops/ops.h"
+
+using namespace forerun;
+
+namespace {
+
+constexpr int kWidth = 256, kTokens = 300;
+
+std::shared_ptr<Matrix> random_matrix(Arena& arena, const Kernels& kernels, const FormatKernels& format, int channels,
+                                      std::mt19937& random) {
+  std::vector<uint8_t> bytes(size_t(channels) * kWidth / format.file_block_weights * format.file_block_bytes);
+  for (uint8_t& byte : bytes) byte = uint8_t(random());
+  // Any bytes will do, once the top byte of each float says that it is small.
+  for (size_t block = 0; block < bytes.size(); block += format.file_block_bytes) {
+    const auto shrink = [&](int offset, int exponent) {
+      bytes[block + offset] = (bytes[block + offset] & 0x81) | exponent;
+    };
+    switch (format.type) {
+      case WeightType::F32:
+        shrink(3, 0x3c);
+        break;
+      case WeightType::BF16:
+        shrink(1, 0x3c);
+        break;
+      case WeightType::Q6_K:
+        shrink(209, 0);
+        break;
+      case WeightType::Q4_K:
+        shrink(1, 0x04), shrink(3, 0x08);
+        break;
+      default:
+        shrink(1, 0x18);
+    }
+  }
+  auto matrix = std::make_shared<Matrix>(arena, kernels, format.type, channels, kWidth);
+  matrix->pack(0, bytes.data(), bytes.size());
+  return matrix;
+}
+
+std::vector<float> run_layer(const Kernels& kernels, const FormatKernels& format, WeightType cache_type) {
+  Arena arena;
+  std::mt19937 random(1);
+  const auto weights = [&](int channels) {
+    return ops::Projection{random_matrix(arena, kernels, format, channels, random), {}};
+  };
+  Program program(kernels, std::make_shared<ThreadPool>(2));
+  const Value x = ops::rms_norm(program, ops::embed(program, weights(kTokens).matrix), std::vector(kWidth, 1.f), 1e-6f);
+  const auto qkv = ops::project(program, x, {weights(kWidth), weights(64), weights(64)}, {});
+  const Value angles = ops::rope_angles(program, std::vector(16, 0.1f));
+  const Value queries = ops::rope(program, qkv[0], angles);
+  const Value mixed = ops::attention(program, queries, qkv[1], qkv[2], 2, 0.2f, cache_type);
+  const ops::Projection gate = weights(83);
+  const Value out = ops::swiglu(program, ops::select(program, mixed, 1), gate, weights(83));
+  program.add_output(out);
+  program.finish(5);
+
+  std::vector<float> results(kTokens * out.width);
+  int done = 0;
+  for (int rows : {1, 2, 3, 4, 5, 11, 229, 45}) {
+    std::vector<int32_t> tokens(rows);
+    std::iota(tokens.begin(), tokens.end(), done);
+    program.run({{tokens, done, done, {3, 1, 4, 0, 2}, {rows}}},
+                {std::span(results).subspan(done * out.width, rows * out.width)});
+    done += rows;
+  }
+  return results;
+}
+
+}  // namespace
+
+int main() {
+  const Kernels& scalar = kernels_named("scalar");
+  int passed = 0, failed = 0;
+  for (const Kernels* kernels : supported_kernels())
+    for (int i = 0; kernels != &scalar && i < kernels->format_count; ++i) {
+      const WeightType cache_type = i % 2 ? WeightType::F32 : WeightType::F16;
+      const auto expected = run_layer(scalar, scalar.formats[i], cache_type);
+      const bool equal = run_layer(*kernels, kernels->formats[i], cache_type) == expected && expected.back() != 0;
+      std::printf("%s, weight type %d: %s\n", kernels->name, int(kernels->formats[i].type),
+                  equal ? "equal" : "DIFFERS");
+      ++(equal ? passed : failed);
+    }
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed > 0 || passed == 0;
+}
