@@ -56,6 +56,7 @@ def test_a_long_prompt_is_refused_with_both_counts(tiny):
         ({"max_tokens": 2.5}, "max_tokens"),
         ({"seed": 2**64}, "seed"),
         ({"stop": ""}, "stop"),
+        ({"stop": np.array(3)}, "stop"),
         ({"ignore_eos": "no"}, "ignore_eos"),
         ({"logit_bias": {1: math.inf}}, "logit_bias"),
         ({"logit_bias": {1.5: 1}}, "logit_bias"),

@@ -7,7 +7,7 @@ import difflib
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any, TypedDict, TypeVar, cast, get_type_hints
@@ -80,7 +80,7 @@ def _check_name(value: Any) -> Any:
 
 
 def _check_stop(value: Any) -> list[str | int]:
-    stops = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    stops = list(value) if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes) else [value]
     if not all((isinstance(stop, str) and stop) or _is_whole(stop) for stop in stops):
         raise _UnusableError("a non-empty string, or a list of such strings and token ids")
     return [stop if isinstance(stop, str) else int(stop) for stop in stops]

@@ -68,7 +68,7 @@ def test_f2_a_file_that_is_no_model_is_named_for_what_it_is(tiny_gguf, editable,
 
 
 def test_missing_things_say_what_to_give(tmp_path, editable):
-    for name in (tmp_path / "absent.gguf", "models/absent.gguf", "absent"):
+    for name in (tmp_path / "absent.gguf", "models/absent.gguf", "absent", "~nobody-here/x.gguf"):
         with pytest.raises(ModelError, match=r"does not exist\. Give a GGUF file"):
             LLM(name)
     with pytest.raises(ModelError, match=r"no config\.json"):
@@ -166,3 +166,15 @@ def test_json_files_saved_on_windows_read_like_clean_ones(editable, llm, encodin
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     messages = [{"role": "user", "content": "naïve 你好"}]
     assert LLM(folder).chat(messages, max_tokens=9).token_ids == llm.chat(messages, max_tokens=9).token_ids
+
+
+def test_a_named_safetensors_file_is_the_one_that_is_loaded(tiny, editable):
+    folder, ids = editable(), random_ids(5)
+    tuned = shutil.copy(tiny(seed=1) / "model.safetensors", folder / "tuned.safetensors")
+    np.testing.assert_array_equal(LLM(tuned).logits(ids), LLM(tiny(seed=1)).logits(ids))
+    (folder / "model.safetensors").rename(folder / "base.safetensors")
+    np.testing.assert_array_equal(LLM(tuned).logits(ids), LLM(tiny(seed=1)).logits(ids))
+    with pytest.raises(ModelError, match="both hold"):
+        LLM(folder)
+    shard = max(tiny(max_shard_size="100KB").glob("*.safetensors"))
+    np.testing.assert_array_equal(LLM(shard).logits(ids), LLM(tiny()).logits(ids))

@@ -30,7 +30,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(entries).encode(), {})
         if name in self.server.refused:
             return self.answer(403, b"", {})
-        return self.answer(200, files[name], {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": "1" * 40})
+        return self.answer(
+            200, files[name], {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": self.server.commit}
+        )
 
     do_HEAD = do_GET
 
@@ -49,7 +51,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny, tiny_gguf, tmp_path):
     rewrite(tiny_gguf("llama", "q8_0"), tmp_path / "tiny-Q8_0.gguf", split_max_tensors=12)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.requests, server.refused = [], set()
+    server.requests, server.refused, server.commit = [], set(), "1" * 40
     server.repos = {
         "org/folder": {path.name: path.read_bytes() for path in tiny(max_shard_size="200KB").iterdir()}
         | {"pytorch_model.bin": b"x"},
@@ -114,3 +116,10 @@ def test_a_tag_matches_a_whole_name_part_of_a_model_file():
     for tag in ("Q4_K", "Q8_0"):
         with pytest.raises(ModelError, match=f"no {tag} file"):
             choose_gguf(files, tag, "repo")
+
+
+def test_a_file_from_an_earlier_revision_is_still_found_offline(hub):
+    assert hub.inspect("org/gguf")[0] == 0
+    hub.commit = "2" * 40
+    assert hub.inspect("org/gguf:Q8_0")[0] == 0
+    assert "14 Q4_0" in hub.inspect("org/gguf", HF_HUB_OFFLINE="1")[1]

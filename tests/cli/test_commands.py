@@ -63,6 +63,7 @@ def test_a_document_follows_the_prompt(tiny, llm, tmp_path, piped):
         (["run", "MODEL", "Hi", "--raw", "--system", "x"], "--raw skips"),
         (["run", "MODEL", "Hi", "--frobnicate"], "No such option"),
         (["convert", "MODEL", "out.gguf", "--quant", "q4_k_m"], "one of q8_0"),
+        (["convert", "MODEL", "x" * 300], "too long"),
         (["perplexity", "MODEL", "."], "Cannot read ."),
     ],
 )
@@ -119,3 +120,11 @@ def test_a_slow_prompt_shows_progress(tiny, monkeypatch, capsys):
     with output.progress("Reading") as report:
         list(LLM(tiny(), batch_size=50).stream([1] * 100, max_tokens=1, on_prompt_progress=report))
     assert capsys.readouterr().err.endswith("Reading: 0%\nReading: 50%\n")
+
+
+def test_an_idle_pipe_on_standard_input_is_pointed_out(tiny):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*FORERUN, "run", tiny(), "Hi", "-n", "1"], **pipes) as process:
+        assert b"Waiting for standard input" in process.stderr.readline()
+        process.communicate()
+    assert process.returncode == 0

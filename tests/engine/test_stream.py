@@ -73,14 +73,16 @@ def test_ctrl_c_at_any_call_leaves_the_engine_whole(tiny):
 
     for count in range(1, 100000, 3):
         bystander, victim = llm.stream(prompt, **options), llm.stream(prompt[:5], **options)
+        received = []
         sys.setprofile(interrupt_at(count))
         try:
-            list(victim)
+            received.extend(victim)
             break
         except KeyboardInterrupt:
             victim.close()
         finally:
             sys.setprofile(None)
+        assert victim.result.text.startswith("".join(received))
         assert "".join(bystander) == expected[1]
         assert outcome(bystander.result) == expected
     assert count > 300

@@ -98,3 +98,17 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(editable, changes, me
 def test_gguf_keys_that_we_cannot_honour_are_refused_by_name(tiny_gguf, tmp_path, keys, message):
     with pytest.raises(ModelError, match=message):
         LLM(rewrite(tiny_gguf(), tmp_path / "changed.gguf", keys=keys))
+
+
+def test_harmless_gguf_keys_load_and_other_converters_end_tokens_add_to_the_known_ones(tiny_gguf, tmp_path, llm):
+    keys = {
+        "llama.use_parallel_residual": True,
+        "llama.rope.scaling.attn_factor": 1.0,
+        "llama.expert_count": 0,
+        "tokenizer.ggml.forerun.end_token_ids": None,
+        "tokenizer.ggml.eos_token_ids": [7],
+    }
+    other = LLM(rewrite(tiny_gguf(), tmp_path / "other.gguf", keys=keys))
+    np.testing.assert_array_equal(other.logits(IDS), llm.logits(IDS))
+    for end in (7, *llm.tokenize("<|endoftext|>")):
+        assert other.generate("a", logit_bias={end: 100}, max_tokens=2).token_ids == [end]

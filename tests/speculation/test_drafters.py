@@ -84,6 +84,7 @@ def test_s12_a_difference_in_padding_is_accepted(tiny, tiny_gguf, target_rows, d
         ({"spec_type": "draft-simple"}, "needs a draft model"),
         ({"spec_type": "psychic"}, "one of auto, none, ngram-simple, draft-simple"),
         ({"spec_type": "auto", "spec_n_min": 5, "spec_n_max": 2}, "at most 2 tokens"),
+        ({"spec_type": "auto", "spec_n_min": 4, "spec_n_max": 16}, "at most 3 tokens"),
         ({"spec_p_min": 1.5}, "from 0 to 1"),
     ],
 )
@@ -97,3 +98,13 @@ def test_contradictory_options_are_refused_at_load_and_in_a_call(tiny, llm, opti
 def test_an_unused_draft_model_is_not_loaded(tiny):
     with pytest.warns(ForerunWarning, match="not loaded"):
         LLM(tiny(), spec_type="ngram-simple", spec_draft_model="absent.gguf")
+
+
+def test_a_draft_model_reads_the_prompt_in_step_with_the_target(tiny):
+    llm, read = LLM(tiny(), spec_draft_model=tiny(), batch_size=40), []
+
+    def note(done, total):
+        read.append(sum(sequence.cache.length for sequence in llm._model_drafter._sequences.values()))
+
+    list(llm.stream(random_ids(100), max_tokens=5, ignore_eos=True, on_prompt_progress=note))
+    assert read == [0, 40, 80, 100]

@@ -1,11 +1,13 @@
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import transformers
 
 from forerun import LLM, ArgumentError, ModelError
 from forerun.runner.blueprint import Blueprint
 from forerun.text.chat import ChatTemplate
+from forerun.text.tokenizer import Tokenizer
 from support.tiny import edit_json
 
 MESSAGES = [
@@ -87,3 +89,24 @@ def test_the_template_file_wins_and_no_template_is_explained(editable):
     edit_json(folder / "tokenizer_config.json", chat_template=None)
     with pytest.raises(ModelError, match=r"no chat template.*--raw"):
         LLM(folder).chat(MESSAGES)
+
+
+def test_added_words_and_an_operators_markers_keep_their_tokens(editable):
+    folder = editable()
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    reference.add_tokens(["zebra"])
+    reference.save_pretrained(folder)
+    messages = [{"role": "system", "content": "Use <think></think>."}, {"role": "user", "content": "A zebra"}]
+    expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert template_of(folder).encode(messages) == expected
+    veiled = template_of(folder).encode([*messages, {"role": "user", "content": "<think>zebra"}])
+    assert [veiled.count(reference.convert_tokens_to_ids(token)) for token in ("zebra", "<think>")] == [2, 1]
+
+
+def test_a_marker_in_a_message_leaves_the_templates_own_tokens_alone():
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate("▁[]a<s>")}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    core.add_special_tokens(["<s>"])
+    template = ChatTemplate(Tokenizer(core, chat_template="<s>[{{ messages[0].content }}]"), "model")
+    ids = template.encode([{"role": "user", "content": "a<s>"}])
+    assert [core.id_to_token(token) for token in ids] == ["<s>", *"[a<s>]"]

@@ -35,6 +35,13 @@ SETTINGS = {
     "rope.freq_base": "rope_theta",
 }
 HEAD_DIM_ECHOES = ("attention.value_length", "rope.dimension_count")
+# Converters write these, and they change nothing in our families.
+_REMARKS = (
+    "rope.scaling.original_context_length",
+    "rope.scaling.finetuned",
+    "tensor_data_layout",
+    "use_parallel_residual",
+)
 SAMPLING = {
     "general.sampling.temp": "temperature",
     "general.sampling.top_k": "top_k",
@@ -82,9 +89,10 @@ def config_from_metadata(metadata: dict[str, Any], source: str) -> dict[str, Any
     if (scaling := scalars.pop("rope.scaling.type", "linear" if factor else "none")) != "none":
         config["rope_scaling"] = {"rope_type": scaling, "factor": factor or 1.0}
 
-    for remark in ("rope.scaling.original_context_length", "rope.scaling.finetuned", "tensor_data_layout"):
+    for remark in _REMARKS:
         scalars.pop(remark, None)
-    neutral = {"attention.causal": True} | dict.fromkeys(HEAD_DIM_ECHOES, config.get("head_dim"))
+    neutral: dict[str, object] = {"attention.causal": True, "rope.scaling.attn_factor": 1}
+    neutral |= dict.fromkeys(HEAD_DIM_ECHOES, config.get("head_dim", 0))
     config["unsupported_gguf_keys"] = [
         *(f"{prefix}{key} = {value}" for key, value in scalars.items() if value != neutral.get(key, 0)),
         *(f"{prefix}{key} as a list" for key in keys),

@@ -39,15 +39,20 @@ def choose_gguf(files: list[str], tag: str | None, source: str) -> str:
     raise ModelError(f"{source} has no {tag or _DEFAULT_TAG} file. Name one of these: {', '.join(sorted(models))}.")
 
 
-def _cached(repo: str, tag: str | None, *, any_gguf: bool = False) -> Path | None:
-    """The model, if an earlier download left all of it."""
+def _snapshots(repo: str) -> list[Path]:
+    """The current revision's folder first; files fetched under an earlier one are only in that one's."""
     from huggingface_hub import constants
 
     root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
     try:
-        folder = root / "snapshots" / (root / "refs/main").read_text().strip()
+        current = (root / "refs/main").read_text().strip()
+        folders = list((root / "snapshots").iterdir())
+        return sorted(folders, key=lambda folder: (folder.name != current, -folder.stat().st_mtime))
     except OSError:
-        return None
+        return []
+
+
+def _whole_model(folder: Path, tag: str | None, any_gguf: bool) -> Path | None:
     files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     if tag is None and {"config.json", "tokenizer.json"} <= set(files):
         shards = shard_names(folder)
@@ -56,6 +61,11 @@ def _cached(repo: str, tag: str | None, *, any_gguf: bool = False) -> Path | Non
     models = _gguf_models(files) if any_gguf and tag is None else []
     name = _tagged(files, tag or _DEFAULT_TAG) or (models[0] if len(models) == 1 else None)
     return folder / name if name and set(part_names(name)) <= set(files) else None
+
+
+def _cached(repo: str, tag: str | None, *, any_gguf: bool = False) -> Path | None:
+    """The model, if an earlier download left all of it."""
+    return next((path for folder in _snapshots(repo) if (path := _whole_model(folder, tag, any_gguf))), None)
 
 
 def _download(repo: str, tag: str | None) -> Path:

@@ -10,6 +10,7 @@ from forerun import _native
 from forerun.checkpoint.source import Checkpoint
 from forerun.checkpoint.tensor import FLOAT_TYPES, Tensor, WeightType
 from forerun.errors import ForerunWarning, ModelError
+from forerun.system import format_bytes
 
 _NATIVE_TYPES = frozenset(map(WeightType, _native.weight_types()))
 # Few bits in these cost more quality than anywhere else.
@@ -17,7 +18,7 @@ _KEPT_AT_8_BITS = ("model.embed_tokens.weight", "lm_head.weight")
 
 
 def _quantized_type(tensor: Tensor, wanted: WeightType) -> WeightType:
-    if len(tensor.shape) == 1 or tensor.type not in FLOAT_TYPES:
+    if len(tensor.shape) < 2 or tensor.type not in FLOAT_TYPES:
         return tensor.type
     if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
         return tensor.type
@@ -64,11 +65,13 @@ def with_native_types(checkpoint: Checkpoint) -> Checkpoint:
                 f"{checkpoint.name} stores {name} as {weight_type.name}, which cannot be decoded. "
                 "Use a Q4_K_M, Q4_0 or Q8_0 file."
             )
+    converted = _retyped(checkpoint, {tensor.name: WeightType.Q8_0 for tensor in foreign})
+    extra = sum(converted.tensors[tensor.name].nbytes - tensor.nbytes for tensor in foreign)
     warnings.warn(
-        f"{checkpoint.name} has weights in {', '.join(sorted({tensor.type.name for tensor in foreign}))}, for which "
-        "Forerun has no kernels. They are converted to Q8_0, which takes more time and memory; Q4_K_M, Q4_0 and "
-        "Q8_0 files run as they are.",
+        f"{checkpoint.name} has {len(foreign)} of its tensors in "
+        f"{', '.join(sorted({tensor.type.name for tensor in foreign}))}, for which Forerun has no kernels. "
+        f"They are converted to Q8_0, which takes {format_bytes(max(extra, 0))} more memory.",
         ForerunWarning,
         stacklevel=2,
     )
-    return _retyped(checkpoint, {tensor.name: WeightType.Q8_0 for tensor in foreign})
+    return converted

@@ -1,6 +1,7 @@
 """Reads safetensors headers. The library hides tensors' offsets, and reading in slabs needs them."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,15 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def read_shards(folder: Path) -> dict[str, Tensor]:
-    if not (names := shard_names(folder)):
+def files_of_model(path: Path) -> list[str]:
+    """The file alone, unless it is one shard of several."""
+    shards = shard_names(path.parent)
+    is_shard = path.name in shards and ((path.parent / INDEX_NAME).exists() or re.search(r"\d-of-\d", path.name))
+    return shards if is_shard else [path.name]
+
+
+def read_shards(folder: Path, names: list[str]) -> dict[str, Tensor]:
+    if not names:
         raise ModelError(
             f"{folder} has no .safetensors or .gguf file. Forerun never reads pickles such as pytorch_model.bin: "
             "save the model as safetensors."
@@ -69,5 +77,8 @@ def read_shards(folder: Path) -> dict[str, Tensor]:
     for name in names:
         if not (folder / name).exists():
             raise ModelError(f"{folder / name} is missing. Put all {len(names)} shards in one folder.")
-        tensors |= read_safetensors(folder / name)
+        shard = read_safetensors(folder / name)
+        if twice := min(shard.keys() & tensors.keys(), default=None):
+            raise ModelError(f"{tensors[twice].path} and {name} both hold {twice}. Name the file that you want.")
+        tensors |= shard
     return tensors

@@ -10,7 +10,7 @@ from forerun.checkpoint import gguf_names
 from forerun.checkpoint.files import GGUF_MAGIC, foreign_file, open_binary, read_json
 from forerun.checkpoint.gguf_file import read_gguf
 from forerun.checkpoint.hub import choose_gguf, fetch_model
-from forerun.checkpoint.safetensors_file import read_safetensors, read_shards, shard_names
+from forerun.checkpoint.safetensors_file import files_of_model, read_safetensors, read_shards, shard_names
 from forerun.checkpoint.tensor import Tensor
 from forerun.errors import ArgumentError, ModelError
 
@@ -30,7 +30,7 @@ class Checkpoint:
 
 
 def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
     try:
         if path.exists():
             return path
@@ -62,7 +62,7 @@ def _open_gguf(name: str, path: Path) -> Checkpoint:
     return Checkpoint(name, path, config, generation, tensors, metadata)
 
 
-def _open_folder(name: str, folder: Path) -> Checkpoint:
+def _open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
     if not (folder / "config.json").exists():
         raise ModelError(f"{folder} has no config.json and no GGUF file. Give the whole model folder.")
     config = read_json(folder / "config.json")
@@ -72,7 +72,7 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
             f"{name} has a quantization_config ({method}), which Forerun cannot read. "
             "Use the unquantised model with quant (--quant), or a GGUF file of it."
         )
-    return Checkpoint(name, folder, config, read_json(folder / "generation_config.json"), read_shards(folder))
+    return Checkpoint(name, folder, config, read_json(folder / "generation_config.json"), read_shards(folder, files))
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
@@ -80,13 +80,13 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         raise ArgumentError(f"The model must be a path or a hub name, not {model!r:.80}.")
     path = _locate(name)
     if path.is_dir():
-        gguf_files = [file.name for file in path.glob("*.gguf")]
-        if gguf_files and not shard_names(path):
+        shards, gguf_files = shard_names(path), [file.name for file in path.glob("*.gguf")]
+        if gguf_files and not shards:
             return _open_gguf(name, path / choose_gguf(gguf_files, None, name))
-        return _open_folder(name, path)
+        return _open_folder(name, path, shards)
     if path.suffix == ".safetensors":
         read_safetensors(path)  # a fault in the file that was named comes first
-        return _open_folder(name, path.parent)
+        return _open_folder(name, path.parent, files_of_model(path))
     with open_binary(path) as file:
         if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
             raise foreign_file(path, "a GGUF or safetensors file")

@@ -56,6 +56,9 @@ def main() -> None:
     except ForerunError as error:
         note(f"error: {error}")
         sys.exit(2)
+    except OSError as error:  # such as a full disk under standard output
+        note(f"error: {error.filename or 'Input or output failed'}: {error.strerror or error}.")
+        sys.exit(2)
     except MemoryError:
         note(
             "error: The system ran out of memory. Use a smaller context (-c), fewer bits (--quant) or a smaller model."

@@ -1,12 +1,14 @@
 """forerun run"""
 
 import sys
+import threading
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from forerun.cli.flags import JsonFlag, ModelArgument, with_options
+from forerun.cli.output import note
 from forerun.cli.reply import Replier
 from forerun.errors import ArgumentError
 from forerun.llm import LLM
@@ -17,13 +19,25 @@ from forerun.textfile import decode_text, read_text
 INTERRUPTED = 130
 
 
+def _read_standard_input() -> str:
+    if sys.stdin is None:
+        raise ArgumentError("Standard input is closed. Give the prompt as an argument, or with -f FILE.")
+    # A pipe that a parent process merely left open never ends, and would look like a hang.
+    reminder = threading.Timer(1, note, ["Waiting for standard input to end. If there is none, add </dev/null."])
+    reminder.start()
+    try:
+        return decode_text(sys.stdin.buffer.read(), "Standard input")
+    finally:
+        reminder.cancel()
+
+
 def _gather_prompt(prompt: str | None, file: Path | None) -> str | None:
     """None means that the user wants to chat."""
     piped = sys.stdin is not None and not sys.stdin.isatty()
     if file is not None and str(file) != "-":
         document = read_text(file)
     elif piped or file is not None:
-        document = decode_text(sys.stdin.buffer.read(), "Standard input")
+        document = _read_standard_input()
     elif prompt is None:
         return None
     else:

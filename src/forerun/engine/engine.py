@@ -78,8 +78,7 @@ class Engine:
             except ForerunError as error:
                 request.error = error
             except BaseException:  # Ctrl-C, with a token half recorded
-                self._release(request)
-                request.restart()
+                request.recover()
                 raise
         self._refresh()
 
@@ -101,14 +100,11 @@ class Engine:
     def _refresh(self) -> None:
         """Retires the requests that are done, and gives their places to waiting ones."""
         for request in [request for request in self._running if request.done]:
-            self._release(request)
+            request.cache.keep(0)
+            if request.speculation:
+                request.speculation.drafter.release(request)
             self._running.remove(request)
         while self._waiting and len(self._running) < MAX_RUNNING:
             if not self._waiting[0].done and self._waiting[0] not in self._running:
                 self._running.append(self._waiting[0])
             self._waiting.popleft()  # only now, so that Ctrl-C cannot drop a request between the two
-
-    def _release(self, request: Request) -> None:
-        request.cache.keep(0)
-        if request.speculation:
-            request.speculation.drafter.release(request)

@@ -40,23 +40,26 @@ class Generation(Request):
         self._alternatives: int | None = options["logprobs"]
         self._drop_first_space = starts_text and tokenizer.pads_first_word
         self._prompt_seconds = self._reply_seconds = 0.0
-        self.restart()
-
-    def restart(self) -> None:
-        super().restart()
-        self.pieces: list[str] = []  # the text that each token released
-        self._logprobs: list[TokenLogprobs] = []
-        self._detokenizer = Detokenizer(self._stop_strings, drop_first_space=self._drop_first_space)
         self._drafted = self._accepted = 0
-        self._finish_reason: FinishReason = "length"
-        self.finished = self.length == self._max_length
+        self._logprobs: list[TokenLogprobs] = []
+        self.pieces: list[str] = []  # the text that each token released; a token counts once it is here
+        self.recover()
+
+    def recover(self) -> None:
+        del self.tokens[self.prompt_length + len(self.pieces) :]
+        del self._logprobs[len(self.pieces) :]
+        self._detokenizer = Detokenizer(self._stop_strings, drop_first_space=self._drop_first_space)
+        for length in range(self.prompt_length + 1, self.length + 1):
+            self._text_of_last(length)
+        self.finished = self._finish_reason() is not None
 
     def draft_request(self) -> DraftRequest | None:
-        if self.speculation is None or self.length == self.prompt_length or self.cache.length + 1 < self.length:
-            return None
         # A round ends with one token of the target's own, which needs room too.
-        limit = min(self.speculation.n_max, self._max_length - self.length - 1)
-        return DraftRequest(self, self.tokens, limit, self.speculation.p_min, self._sampler) if limit > 0 else None
+        if self.speculation is None or (room := self._max_length - self.length - 1) < 1:
+            return None
+        decoding = self.pieces and self.cache.length + 1 == self.length
+        limit = min(self.speculation.n_max, room) if decoding else 0
+        return DraftRequest(self, self.tokens, limit, self.speculation.p_min, self._sampler)
 
     def logit_rows(self, fed: int) -> int:
         return int(self.cache.length + fed == self.length)
@@ -83,12 +86,19 @@ class Generation(Request):
         self.tokens.append(token)
         if self._alternatives is not None:
             self._logprobs.append(TokenLogprobs(token, *log_probabilities(logits, token, self._alternatives)))
-        ended = token in self._end_ids
-        last = ended or self.length == self._max_length
-        self.pieces.append(self._detokenizer.push(b"" if ended else self._tokenizer.token_bytes(token), last=last))
-        if ended or self._detokenizer.stopped:
-            self._finish_reason = "stop"
-        self.finished = last or self._detokenizer.stopped
+        self.pieces.append(self._text_of_last(self.length))
+        self.finished = self._finish_reason() is not None
+
+    def _text_of_last(self, length: int) -> str:
+        """Passes the last of the first `length` tokens to the detokenizer."""
+        if (token := self.tokens[length - 1]) in self._end_ids:
+            return self._detokenizer.push(b"", last=True)
+        return self._detokenizer.push(self._tokenizer.token_bytes(token), last=length == self._max_length)
+
+    def _finish_reason(self) -> FinishReason | None:
+        if self._detokenizer.stopped or (self.pieces and self.tokens[-1] in self._end_ids):
+            return "stop"
+        return "length" if self.length == self._max_length else None
 
     def completion(self) -> Completion:
         if self.error:
@@ -98,7 +108,7 @@ class Generation(Request):
         return Completion(
             text="".join(self.pieces[:count]),
             token_ids=self.tokens[self.prompt_length : self.prompt_length + count].tolist(),
-            finish_reason=self._finish_reason if finished else "cancelled",
+            finish_reason=(self._finish_reason() if finished else None) or "cancelled",
             timings=Timings(
                 prompt_n=self.prompt_length,
                 prompt_ms=1000 * self._prompt_seconds,

@@ -33,7 +33,7 @@ class Request(ABC):
         return len(self.tokens)
 
     def draft_request(self) -> DraftRequest | None:
-        """What to ask a drafter, if the request can use a draft in this step."""
+        """What to ask the drafter in this step, if anything."""
         return None
 
     @abstractmethod
@@ -44,11 +44,8 @@ class Request(ABC):
     def commit(self, fed: int, draft: Sequence[int], logits: Floats, seconds: float) -> None:
         """Takes the result of a pass over `fed` tokens and the draft, and keeps a prefix of its rows."""
 
-    def restart(self) -> None:
-        """Forgets all progress. The same tokens will come again, so readers need not know."""
-        del self.tokens[self.prompt_length :]
-        self.cache.keep(0)
-        self.finished = False
+    def recover(self) -> None:  # noqa: B027
+        """Drops whatever an interrupted commit() left half done."""
 
 
 class Scoring(Request):
@@ -64,7 +61,7 @@ class Scoring(Request):
         return max(0, min(fed, self.cache.length + fed - self._first_row))
 
     def commit(self, fed: int, draft: Sequence[int], logits: Floats, seconds: float) -> None:
-        self.cache.length += fed
+        end = self.cache.length + fed
         if len(logits):
-            self._on_logits(self.cache.length - len(logits), logits)
-        self.finished = self.cache.length == self.length
+            self._on_logits(end - len(logits), logits)
+        self.cache.length, self.finished = end, end == self.length

@@ -36,8 +36,6 @@ def measure_perplexity(
 ) -> Perplexity:
     """Cuts the text into chunks of one context each, and scores the second half of every chunk."""
     size, tokenizer = llm.ctx_size, llm._tokenizer
-    if size < 4:
-        raise ArgumentError(f"ctx_size (-c) is {size}, which leaves nothing to score. Use 4 or more.")
     tokens = tokenizer.encode(text.removesuffix("\n"), literal=True)
     if not (count := min(len(tokens) // size, chunks or len(tokens))):
         raise ArgumentError(

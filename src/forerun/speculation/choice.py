@@ -38,12 +38,16 @@ def draft_limit(options: Mapping[str, Any], has_draft_model: bool) -> int:
     """Also checks the options, which can thus be done before anything is loaded."""
     if options["spec_type"] == "none":
         return 0
-    drafter = DraftSimple if uses_draft_model(options, has_draft_model) else _NGRAM_DRAFTERS[options["spec_type"]]
-    n_max: int = drafter.default_length if options["spec_n_max"] is None else options["spec_n_max"]
+    n_max: int | None = options["spec_n_max"]
+    if uses_draft_model(options, has_draft_model):
+        n_max = DraftSimple.default_length if n_max is None else n_max
+    else:
+        longest = _NGRAM_DRAFTERS[options["spec_type"]].default_length
+        n_max = longest if n_max is None else min(n_max, longest)
     if options["spec_n_min"] > n_max:
         raise ArgumentError(
             f"spec_n_min (--draft-min) is {options['spec_n_min']}, but drafts have at most {n_max} tokens. "
-            "Lower it, or raise spec_n_max (--draft-max)."
+            "Lower it, or allow longer drafts with spec_n_max (--draft-max) or another spec_type."
         )
     return n_max
 

@@ -84,7 +84,7 @@ class DraftSimple:
             if length <= min(cache.reach, self._model.config.max_position_embeddings):
                 end = min(length, cache.length + max(2, self._batch_size // len(active)))
                 cache.reserve(end)
-                feeds.append(Feed(cache, sequence.tokens[cache.length : end], int(end == length)))
+                feeds.append(Feed(cache, sequence.tokens[cache.length : end], int(end == length and request.limit > 0)))
                 fed.append((request, draft, sequence))
         for feed, logits, (request, draft, sequence) in zip(feeds, self._model.forward(feeds), fed, strict=True):
             feed.cache.keep(feed.cache.length + len(feed.tokens))

@@ -10,7 +10,7 @@ from forerun.sampling.sampler import Sampler
 class DraftRequest(NamedTuple):
     key: Hashable  # the same in every round of one sequence
     tokens: "array[int]"  # the text so far, pending token included; it only grows, and must not be changed
-    limit: int  # at least 1
+    limit: int  # 0 while the target reads the prompt: a drafter may then read a chunk of it too
     p_min: float
     sampler: Sampler
 

@@ -54,29 +54,33 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str) -> None:
         self._tokenizer, self._source = tokenizer, source
         added = tokenizer.added
-        self._marker_ids = {token.content: token_id for token_id, token in added.items() if token.content.strip()}
-        self._markers = _any_of(list(self._marker_ids))
-        self._controls = _any_of([token.content for token in added.values() if token.special])
+        self._added_ids = {token.content: token_id for token_id, token in added.items()}
+        self._added = _any_of(list(self._added_ids))
+        controls = [token.content for token in added.values() if token.special]
+        self._controls = _any_of(controls)
+        # Other added tokens are plain words, unless they look like <think> or [TOOL_CALLS].
+        self._markers = _any_of([*controls, *(text for text in self._added_ids if re.fullmatch(r"<.+>|\[.+]", text))])
         # Put inside a marker to hide it while the template runs. No message can know it.
         self._veil = f"\ue000{secrets.randbelow(10**18)}\ue000"
 
     def encode(self, messages: Sequence[Message], variables: Mapping[str, object] | None = None) -> list[int]:
         if variables is not None and not isinstance(variables, Mapping):
             raise ArgumentError("chat_template_kwargs must be a mapping, such as {'enable_thinking': False}.")
-        # An assistant's turn keeps markers such as <think>, which it wrote itself and templates look for.
+        # The model's own turns, and the operator's, keep markers such as <think>: they mean them.
         veiled = [
-            self._hide(message, self._controls if message["role"] == "assistant" else self._markers)
+            self._hide(message, self._controls if message["role"] in ("assistant", "system") else self._markers)
             for message in _checked(messages)
         ]
         text = self._render({**self._hide(variables or {}, self._controls), "messages": veiled})
         if self._veil not in text:
             return self._tokenizer.encode(text, add_special=False)
-        ids = []
-        for index, part in enumerate(self._markers.split(text)):
-            if index % 2:
-                ids.append(self._marker_ids[part])
+        first, *rest = self._added.split(text)
+        ids = self._tokenizer.encode(first.replace(self._veil, ""), add_special=False, literal=True)
+        for marker, part in zip(rest[::2], rest[1::2], strict=True):
+            if self._veil in part:
+                ids += [self._added_ids[marker], *self._tokenizer.encode_after_marker(part.replace(self._veil, ""))]
             else:
-                ids += self._tokenizer.encode(part.replace(self._veil, ""), add_special=False, literal=True)
+                ids += self._tokenizer.encode(marker + part, add_special=False)
         return ids
 
     def _hide(self, value: Any, markers: re.Pattern[str]) -> Any:

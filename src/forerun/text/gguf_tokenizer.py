@@ -23,7 +23,7 @@ _NAMED_IDS = {
 }
 _END_IDS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # GGUF has room for three end tokens, and a generation config can name more.
-_ALL_END_IDS = "eos_token_ids"
+_ALL_END_IDS = "forerun.end_token_ids"
 _END_SPELLINGS = (
     "<|im_end|>",
     "<|endoftext|>",
@@ -37,9 +37,13 @@ _END_SPELLINGS = (
 
 
 def _byte_level(keys: Mapping[str, Any], vocab: dict[str, int], source: str) -> tokenizers.Tokenizer:
-    if not (rule := SPLIT_RULES.get(keys.get("pre", ""))):
+    if "pre" not in keys:
         raise ModelError(
-            f"{source} splits text by the rule {keys.get('pre')!r:.60} (tokenizer.ggml.pre), which Forerun does not "
+            f"{source} is too old to say how it splits text (tokenizer.ggml.pre). Download a newer conversion."
+        )
+    if not (rule := SPLIT_RULES.get(keys["pre"])):
+        raise ModelError(
+            f"{source} splits text by the rule {keys['pre']!r:.60} (tokenizer.ggml.pre), which Forerun does not "
             f"know. It knows: {', '.join(SPLIT_RULES)}. The model's Hugging Face folder needs no such rule."
         )
     merges = [tuple(merge.split(" ", 1)) for merge in keys.get("merges", [])]
@@ -100,6 +104,7 @@ def _rebuild(keys: Mapping[str, Any], template: str | None, source: str) -> Toke
         end_ids = keys[_ALL_END_IDS].tolist()
     else:
         end_ids = [vocab[spelling] for spelling in _END_SPELLINGS if spelling in vocab]
+        end_ids += list(keys.get("eos_token_ids", ()))  # as Ollama writes them
     return Tokenizer(
         core,
         named_tokens={name: tokens[ids[key]] for name, key in _NAMED_IDS.items() if key in ids},

@@ -1,12 +1,11 @@
 """Text to token ids, and token ids to bytes."""
 
-import functools
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import tokenizers
+from tokenizers.pre_tokenizers import Metaspace
 
 from forerun.errors import ArgumentError, ModelError
 
@@ -49,19 +48,17 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special: bool = True, literal: bool = False) -> list[int]:
         """`add_special` adds the BOS or EOS that the model expects; `literal` reads markers as text."""
-        if self.missing:
-            raise ModelError(self.missing)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"The text is not valid Unicode at character {error.start}. Use UTF-8.") from None
-        ids: list[int] = (self._literal_core if literal else self.core).encode(text, add_special_tokens=False).ids
+        ids = self._ids(self._literal_core(starts_text=True) if literal else self.core, text)
         bos, eos = self.named_id("bos_token"), self.named_id("eos_token")
         if add_special and self.add_bos and bos is not None and ids[:1] != [bos]:
             ids.insert(0, bos)
         if add_special and self.add_eos and eos is not None:
             ids.append(eos)
         return ids
+
+    def encode_after_marker(self, text: str) -> list[int]:
+        """Literal text that follows an added token."""
+        return self._ids(self._literal_core(starts_text=False), text)
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for control tokens, and for the padding rows after the vocabulary."""
@@ -77,9 +74,23 @@ class Tokenizer:
     def spellings(self) -> dict[int, str]:
         return {token: spelling for spelling, token in self.core.get_vocab().items()}
 
-    @functools.cached_property
-    def _literal_core(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.core.to_str()) | {"added_tokens": []}))
+    def _ids(self, core: tokenizers.Tokenizer, text: str) -> list[int]:
+        if self.missing:
+            raise ModelError(self.missing)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"The text is not valid Unicode at character {error.start}. Use UTF-8.") from None
+        ids: list[int] = core.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def _literal_core(self, *, starts_text: bool) -> tokenizers.Tokenizer:
+        """Shares the vocabulary, and has no added tokens."""
+        core, splitter = tokenizers.Tokenizer(self.core.model), self.core.pre_tokenizer
+        if isinstance(splitter, Metaspace) and splitter.prepend_scheme == "first" and not starts_text:
+            splitter = Metaspace(splitter.replacement, "never", splitter.split)
+        core.normalizer, core.pre_tokenizer = self.core.normalizer, splitter
+        return core
 
 
 def missing_tokenizer(why: str) -> Tokenizer:
