@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias, Unpack, cast
 import numpy as np
 
 from forerun.backends.ops import Progress
+from forerun.checkpoint.source import parse_name
 from forerun.checkpoint.tensor import Floats
 from forerun.engine.engine import Engine
 from forerun.engine.generation import Generation
@@ -38,8 +39,10 @@ def _open_models(model: str | os.PathLike[str], options: Mapping[str, Any]) -> l
     """The target, then the draft model if one is used."""
     draft = options["spec_draft_model"]
     draft_limit(options, has_draft_model=draft is not None)
+    if drafts := uses_draft_model(options, has_draft_model=draft is not None):
+        parse_name(draft)  # a mistyped path should not wait for the target's download
     models = [Blueprint.open(model, options["quant"])]
-    if uses_draft_model(options, has_draft_model=draft is not None):
+    if drafts:
         models.append(Blueprint.open(draft, options["quant"]))
         check_same_tokenizer(*models)
     elif draft is not None:
@@ -79,7 +82,7 @@ class LLM:
         _log.info(
             "%s %s (%s), context %d, %s, drafter: %s",
             target.network.config.model_type,
-            target.main_type.name,
+            "+".join(weight_type.name for weight_type in target.matrix_types),
             format_bytes(target.weight_bytes),
             plan.ctx_size,
             backend.description,
@@ -135,6 +138,11 @@ class LLM:
             raise ArgumentError(f"tokenize takes text, not {type(text).__name__}.")
         return self._tokenizer.encode(text)
 
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        """The text of these tokens, as a reply would show it: without control tokens."""
+        ids = check_token_ids(token_ids, self._vocab_size, "token_ids")
+        return b"".join(map(self._tokenizer.token_bytes, ids)).decode(errors="replace")
+
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """float32 [tokens, vocabulary]; row i predicts token i + 1."""
         ids = self._checked(self._prompt_ids(token_ids), room_for_reply=0)
@@ -181,6 +189,8 @@ class LLM:
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # NumPy and PyTorch arrays
         if isinstance(ids, bytes) or not isinstance(ids, Sequence):
             raise ArgumentError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+        if ids and isinstance(ids[0], str):
+            raise ArgumentError("The prompt is a list of texts: pass it to generate_batch().")
         return ids
 
     def _checked(self, prompt: Iterable[object], room_for_reply: int) -> list[int]:

@@ -225,7 +225,7 @@ def check_token_ids(ids: Iterable[object], vocab_size: int, field: str) -> list[
     for token in ids:
         if not (_is_whole(token) and 0 <= cast(int, token) < vocab_size):
             raise ArgumentError(
-                f"{field} holds {token!r:.40}, which is not a token id: this model's run from 0 to {vocab_size - 1}."
+                f"{field} holds {token!r:.40}, which is not a token id: this model's ids go from 0 to {vocab_size - 1}."
             )
         checked.append(int(cast(int, token)))
     return checked

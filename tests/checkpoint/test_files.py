@@ -178,3 +178,10 @@ def test_a_named_safetensors_file_is_the_one_that_is_loaded(tiny, editable):
         LLM(folder)
     shard = max(tiny(max_shard_size="100KB").glob("*.safetensors"))
     np.testing.assert_array_equal(LLM(shard).logits(ids), LLM(tiny()).logits(ids))
+
+
+def test_a_folder_of_several_models_is_not_guessed_at(tiny_gguf, tmp_path):
+    for name in ("a-Q4_K_M.gguf", "b.gguf"):
+        shutil.copy(tiny_gguf(), tmp_path / name)
+    with pytest.raises(ModelError, match=r"Name one of them: a-Q4_K_M\.gguf, b\.gguf"):
+        LLM(tmp_path)

@@ -1,5 +1,6 @@
 """The real hub client, against a stand-in hub on loopback."""
 
+import functools
 import hashlib
 import json
 import os
@@ -64,7 +65,8 @@ def hub(tiny, tiny_gguf, tmp_path):
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_XET": "1",
     }
-    server.inspect = lambda name, **more: forerun("inspect", name, env=environment | more)
+    server.run = lambda *arguments, **more: forerun(*arguments, env=environment | more)
+    server.inspect = functools.partial(server.run, "inspect")
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -72,7 +74,7 @@ def hub(tiny, tiny_gguf, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "shown"), [("org/folder", "20 F32"), ("org/gguf:q8_0", "15 Q8_0"), ("org/gguf", "14 Q4_0")]
+    ("name", "shown"), [("org/folder", "20 F32"), ("org/gguf:q8_0", "15 Q8_0"), ("hf.co/org/gguf", "14 Q4_0")]
 )
 def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, name, shown):
     status, out, _ = hub.inspect(name)
@@ -123,3 +125,11 @@ def test_a_file_from_an_earlier_revision_is_still_found_offline(hub):
     hub.commit = "2" * 40
     assert hub.inspect("org/gguf:Q8_0")[0] == 0
     assert "14 Q4_0" in hub.inspect("org/gguf", HF_HUB_OFFLINE="1")[1]
+
+
+def test_local_faults_are_found_before_or_told_apart_from_the_network(hub, tmp_path):
+    status, _, error = hub.run("run", "org/folder", "Hi", "--draft-model", "absent.gguf")
+    assert (status, hub.requests) == (2, [])
+    assert "absent.gguf does not exist" in error
+    (tmp_path / "file").touch()
+    assert "set HF_HOME to another folder" in hub.inspect("org/folder", HF_HOME=str(tmp_path / "file"))[2]

@@ -37,6 +37,8 @@ def test_history_editing_multiline_input_and_clear(tiny, llm):
     send(terminal, "uick\x01q\r")  # Ctrl-A goes to the start of the line
     first = {"role": "user", "content": "quick"}
     answer = check_reply(first)
+    send(terminal, "/set system x\r")
+    terminal.expect("Unknown command")
     send(terminal, "zq" * 200 + "\r")
     terminal.expect("That message was left out")
     send(terminal, "brown\x1b\rfox\r")

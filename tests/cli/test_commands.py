@@ -62,6 +62,8 @@ def test_a_document_follows_the_prompt(tiny, llm, tmp_path, piped):
         (["run", "MODEL", "Hi", "-c", "2000000000"], "Not enough memory"),
         (["run", "MODEL", "Hi", "--raw", "--system", "x"], "--raw skips"),
         (["run", "MODEL", "Hi", "--frobnicate"], "No such option"),
+        (["run", "-m", "MODEL", "-p", "Hi"], "Unlike llama.cpp"),
+        (["run", "MODEL", "Hi", "--logprobs", "1"], "needs --json"),
         (["convert", "MODEL", "out.gguf", "--quant", "q4_k_m"], "one of q8_0"),
         (["convert", "MODEL", "x" * 300], "too long"),
         (["perplexity", "MODEL", "."], "Cannot read ."),
@@ -128,3 +130,13 @@ def test_an_idle_pipe_on_standard_input_is_pointed_out(tiny):
         assert b"Waiting for standard input" in process.stderr.readline()
         process.communicate()
     assert process.returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(("redirection", "status"), [("<&-", 0), (">&-", 0), ("2>&-", 0), (">/dev/full", 2)])
+def test_closed_and_full_streams_give_no_traceback(tiny, redirection, status):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *FORERUN, "run", tiny(), "Hi", "-n", "2", "--json"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    assert done.returncode == status
+    assert b"Traceback" not in done.stderr
+    assert not done.stdout or json.loads(done.stdout)["finish_reason"] == "length"

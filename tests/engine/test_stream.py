@@ -15,7 +15,9 @@ def test_u1_pieces_join_to_the_unstreamed_reply(llm, prompt):
     stream = llm.stream(prompt, **OPTIONS)
     pieces = list(stream)
     assert all(pieces)
-    assert "".join(pieces) == whole.text == llm._tokenizer.core.decode(whole.token_ids)
+    assert (
+        "".join(pieces) == whole.text == llm.detokenize(whole.token_ids) == llm._tokenizer.core.decode(whole.token_ids)
+    )
     assert outcome(stream.result) == outcome(whole)
 
 
@@ -44,7 +46,7 @@ def test_progress_follows_the_prompt_and_another_thread_can_cancel_it(tiny):
     stream = llm.stream(random_ids(900), on_prompt_progress=cancel)
     assert list(stream) == []
     assert stream.result.finish_reason == "cancelled"
-    assert stream._request.cache.length == 100
+    assert stream.result.timings.prompt_n == 100
 
 
 def test_one_requests_failure_touches_no_other(llm):

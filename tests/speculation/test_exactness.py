@@ -156,7 +156,7 @@ def test_s4_an_end_token_inside_a_draft_ends_the_reply(editable, text, place):
 @pytest.mark.parametrize("place", range(1, 7))
 def test_s5_a_stop_string_inside_a_draft_cuts_everything_back(twin, text, place):
     options, whole = text
-    pieces = [twin._tokenizer.token_bytes(token).decode() for token in whole.token_ids]
+    pieces = [twin.detokenize([token]) for token in whole.token_ids]
     stop = pieces[place - 1] + pieces[place][0]
     reply = same_as_plain(twin, stop=stop, logprobs=0, **options)
     assert (reply.text, reply.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")

@@ -136,5 +136,5 @@ def test_a_model_without_a_tokenizer_takes_ids_and_says_why_not_text(editable, t
 
 
 def test_a_lone_surrogate_is_refused(llm):
-    with pytest.raises(ArgumentError, match="not valid Unicode at character 2"):
+    with pytest.raises(ArgumentError, match="not valid Unicode after 'ab'"):
         llm.generate("ab\udc80")

@@ -24,7 +24,7 @@ _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MAX_ENTRIES = 1 << 16  # keys, or tensors
 _MAX_ITEMS = 1 << 21  # strings in one array: several times the largest list of merges
-_MAX_STRING = 1 << 26
+_MAX_HEADER = 1 << 26  # bytes, of which a vocabulary of 250,000 tokens takes a sixth
 _MAX_ALIGNMENT = 1 << 20
 
 
@@ -36,12 +36,16 @@ class _Header:
     def damaged(self, why: str) -> ModelError:
         return ModelError(f"{self._path} is damaged: {why}. Download it again.")
 
-    def need(self, count: int) -> None:
+    def _overrun(self, end: int) -> ModelError:
+        too_long = end <= self._path.stat().st_size
+        return self.damaged(f"its header is over {_MAX_HEADER:,} bytes") if too_long else cut_off(self._path, end)
+
+    def _need(self, count: int) -> None:
         if self.offset + count > len(self._data):
-            raise cut_off(self._path, self.offset + count)
+            raise self._overrun(self.offset + count)
 
     def take(self, count: int) -> bytes:
-        self.need(count)
+        self._need(count)
         self.offset += count
         return self._data[self.offset - count : self.offset]
 
@@ -56,14 +60,14 @@ class _Header:
 
     def strings(self, count: int) -> list[str]:
         # One tight loop: a vocabulary and its merges are half a million strings.
-        self.need(8 * count)
+        self._need(8 * count)
         data, size, offset, length_at = self._data, len(self._data), self.offset, struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):
             start = offset + 8
             offset = start + length_at(data, offset)[0] if start <= size else start
-            if offset > size or offset - start > _MAX_STRING:
-                raise cut_off(self._path, offset) if offset > size else self.damaged("a string is too long")
+            if offset > size:
+                raise self._overrun(offset)
             strings.append(data[start:offset].decode(errors="replace"))
         self.offset = offset
         return strings
@@ -108,9 +112,10 @@ def _parse(path: Path, header: _Header) -> tuple[dict[str, Any], list[Tensor]]:
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or not 0 < alignment <= _MAX_ALIGNMENT or alignment & (alignment - 1):
         raise header.damaged(f"its alignment is {alignment!r:.40}")
-    padding = -header.offset % alignment
-    header.need(max((padding + at + tensor_bytes(kind, shape) for _, shape, kind, at in entries), default=0))
-    start = header.offset + padding
+    start = header.offset + -header.offset % alignment
+    end = max((start + at + tensor_bytes(kind, shape) for _, shape, kind, at in entries), default=0)
+    if end > path.stat().st_size:
+        raise cut_off(path, end)
     return metadata, [Tensor(name, shape, path, start + at, kind, kind) for name, shape, kind, at in entries]
 
 
@@ -118,7 +123,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], list[Tensor]]:
     with open_binary(path) as file:
         if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
             raise foreign_file(path, "a GGUF file")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with mmap.mmap(file.fileno(), min(path.stat().st_size, _MAX_HEADER), access=mmap.ACCESS_READ) as data:
             return _parse(path, _Header(path, data))
 
 

@@ -1,5 +1,6 @@
 """Fetches models from the Hugging Face hub into its usual cache, and reuses them without a network."""
 
+import errno
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from forerun.checkpoint.safetensors_file import INDEX_NAME, shard_names
 from forerun.errors import ModelError
 
 _DEFAULT_TAG = "Q4_K_M"
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -19,7 +21,7 @@ _SMALL_FILES = (
 )
 
 
-def _gguf_models(files: list[str]) -> list[str]:
+def gguf_models(files: list[str]) -> list[str]:
     """The first part of each, without the vision and draft files that sit beside models."""
     models = (name for name in files if name.endswith(".gguf") and not re.search(r"mmproj|(^|/)mtp-", name))
     return sorted({part_names(name)[0] for name in models}, key=lambda name: (len(name), name))
@@ -27,11 +29,11 @@ def _gguf_models(files: list[str]) -> list[str]:
 
 def _tagged(files: list[str], tag: str) -> str | None:
     ending = re.compile(rf"(^|[-._/]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
-    return next((name for name in _gguf_models(files) if ending.search(name)), None)
+    return next((name for name in gguf_models(files) if ending.search(name)), None)
 
 
 def choose_gguf(files: list[str], tag: str | None, source: str) -> str:
-    models = _gguf_models(files)
+    models = gguf_models(files)
     if chosen := _tagged(files, tag or _DEFAULT_TAG) or (tag is None and len(models) == 1 and models[0]):
         return chosen
     if not models:
@@ -58,7 +60,7 @@ def _whole_model(folder: Path, tag: str | None, any_gguf: bool) -> Path | None:
         shards = shard_names(folder)
         if shards and set(shards) <= set(files):
             return folder
-    models = _gguf_models(files) if any_gguf and tag is None else []
+    models = gguf_models(files) if any_gguf and tag is None else []
     name = _tagged(files, tag or _DEFAULT_TAG) or (models[0] if len(models) == 1 else None)
     return folder / name if name and set(part_names(name)) <= set(files) else None
 
@@ -102,8 +104,11 @@ def fetch_model(repo: str, tag: str | None) -> Path:
     except Exception as error:  # which HTTP library raises here depends on the hub client's version
         if path := _cached(repo, tag, any_gguf=True):
             return path
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise ModelError(
+                f"Cannot save {repo}: {error.strerror}. Make room, or set HF_HOME to another folder."
+            ) from None
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise ModelError(
-            f"{repo} is not a local path, and could not be downloaded: {reason}. "
-            "Check the name and the connection; a download resumes where it stopped."
+            f"{repo} is not a local path, and could not be downloaded: {reason}. Check the name and the connection."
         ) from None

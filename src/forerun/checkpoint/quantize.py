@@ -38,8 +38,8 @@ def with_quant(checkpoint: Checkpoint, quant: str | None) -> Checkpoint:
     types = {name: _quantized_type(tensor, wanted) for name, tensor in checkpoint.tensors.items()}
     if types and wanted not in types.values():
         warnings.warn(
-            f"quant={quant} does not apply to {checkpoint.name}: it converts only float matrices whose width is "
-            "a multiple of 32.",
+            f"quant={quant} does not apply to {checkpoint.name}: its matrices are already quantised, or their width "
+            "is no multiple of 32. They stay as they are.",
             ForerunWarning,
             stacklevel=2,
         )

@@ -9,12 +9,12 @@ from typing import Any
 from forerun.checkpoint import gguf_names
 from forerun.checkpoint.files import GGUF_MAGIC, foreign_file, open_binary, read_json
 from forerun.checkpoint.gguf_file import read_gguf
-from forerun.checkpoint.hub import choose_gguf, fetch_model
+from forerun.checkpoint.hub import fetch_model, gguf_models
 from forerun.checkpoint.safetensors_file import files_of_model, read_safetensors, read_shards, shard_names
 from forerun.checkpoint.tensor import Tensor
 from forerun.errors import ArgumentError, ModelError
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")
+_HUB_NAME = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?/?")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,10 @@ class Checkpoint:
     gguf_metadata: dict[str, Any] | None = None
 
 
-def _locate(name: str) -> Path:
+def parse_name(model: object) -> Path | tuple[str, str | None]:
+    """An existing path, or a hub repository and its tag. Downloads nothing."""
+    if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
+        raise ArgumentError(f"The model must be a path or a hub name, not {model!r:.80}.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
     try:
         if path.exists():
@@ -38,7 +41,7 @@ def _locate(name: str) -> Path:
         raise ModelError(f"Cannot read {name:.200}: {error.strerror}.") from None
     match = _HUB_NAME.fullmatch(name)
     if match and not match[1].endswith((".gguf", ".safetensors")):
-        return fetch_model(match[1], match[2])
+        return match[1], match[2]
     raise ModelError(
         f"{name} does not exist. Give a GGUF file, a model folder, or a hub name such as org/repo or org/repo:Q4_K_M."
     )
@@ -76,13 +79,14 @@ def _open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
-        raise ArgumentError(f"The model must be a path or a hub name, not {model!r:.80}.")
-    path = _locate(name)
+    found, name = parse_name(model), str(model)
+    path = found if isinstance(found, Path) else fetch_model(*found)
     if path.is_dir():
-        shards, gguf_files = shard_names(path), [file.name for file in path.glob("*.gguf")]
-        if gguf_files and not shards:
-            return _open_gguf(name, path / choose_gguf(gguf_files, None, name))
+        shards, models = shard_names(path), gguf_models([file.name for file in path.glob("*.gguf")])
+        if len(models) > 1 and not shards:
+            raise ModelError(f"{name} holds several models. Name one of them: {', '.join(sorted(models))}.")
+        if models and not shards:
+            return _open_gguf(name, path / models[0])
         return _open_folder(name, path, shards)
     if path.suffix == ".safetensors":
         read_safetensors(path)  # a fault in the file that was named comes first

@@ -1,5 +1,6 @@
 """The terminal chat."""
 
+import re
 import sys
 
 from prompt_toolkit import PromptSession
@@ -51,8 +52,12 @@ def chat(replier: Replier, opening: list[Message]) -> None:
             case "/clear":
                 history = list(opening)
                 note("The conversation is forgotten.")
-            case word if word.startswith("/") and (word == "/?" or word[1:].isalpha()):
-                note(_HELP)
+            case word if re.fullmatch(r"/(\?|[a-z]+)( .*)?", word):
+                note(
+                    _HELP
+                    if word in ("/?", "/help")
+                    else f"Unknown command: see /help. To send it as text, put {_FENCE} around it."
+                )
             case _:
                 asked = [*history, {"role": "user", "content": text}]
                 try:

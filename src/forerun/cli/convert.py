@@ -12,7 +12,7 @@ from forerun.options import LoadOptions, resolve
 from forerun.system import format_bytes
 
 
-@with_options(LoadOptions, "Model", only=["quant"])
+@with_options(LoadOptions, only=["quant"])
 def convert(
     model: ModelArgument,
     out: Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")],

@@ -16,7 +16,7 @@ ModelArgument: TypeAlias = Annotated[
 JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def with_options(group: type, panel: str, only: Collection[str] | None = None) -> Callable[[Command], Command]:
+def with_options(group: type, only: Collection[str] | None = None) -> Callable[[Command], Command]:
     """Adds a flag for each option; the command receives them as **options, None where not given."""
 
     def decorate(command: Command) -> Command:
@@ -24,8 +24,9 @@ def with_options(group: type, panel: str, only: Collection[str] | None = None) -
         parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
         for name, option in definitions(group).items():
             if only is None or name in only:
-                shown = False if option.default is None or panel == "Sampling" else str(option.default)
-                flag = typer.Option(*option.flags.split(), help=option.help, show_default=shown, rich_help_panel=panel)
+                default = "" if option.default is None else f" [default: {option.default}]"
+                metavar = {int: "N", float: "X", bool: ""}.get(option.flag_type, "TEXT")
+                flag = typer.Option(*option.flags.split(), help=option.help + default, metavar=metavar)
                 annotation: Any = Annotated[option.flag_type | None, flag]
                 parameters.append(
                     inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

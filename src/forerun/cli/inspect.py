@@ -11,14 +11,14 @@ from forerun.options import LoadOptions, resolve
 from forerun.system import format_bytes
 
 
-@with_options(LoadOptions, "Model", only=["quant", "ctx_size", "kv_type"])
+@with_options(LoadOptions, only=["quant", "ctx_size", "kv_type"])
 def inspect(
     model: ModelArgument,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: JsonFlag = False,
     **options: Any,
 ) -> None:
-    """Show a model's family, tensors and memory needs, and the kernels that would run it.
+    """Show a model's family, tensors, memory needs and kernels.
 
     Example: forerun inspect HuggingFaceTB/SmolLM2-360M-Instruct --quant q4_0
     """
@@ -27,6 +27,10 @@ def inspect(
     if as_json:
         print(json.dumps(facts))
         return
+    types, stored = (
+        ", ".join(f"{n} {name}" for name, n in facts[key].items()) for key in ("tensor_types", "stored_types")
+    )
+    enough = facts["weight_bytes"] + facts["kv_bytes"] <= facts["available_bytes"]
     lines = {
         "Path": facts["path"],
         "Family": f"{facts['family']}, {facts['parameters']:,} parameters",
@@ -34,9 +38,10 @@ def inspect(
         "Heads": f"{facts['attention_heads']} query and {facts['kv_heads']} KV, of size {facts['head_dim']}",
         "Vocabulary": f"{facts['vocab_size']:,} tokens; replies end on {facts['end_token_ids']}",
         "Chat template": "yes" if facts["has_chat_template"] else "none",
-        "Tensors": ", ".join(f"{count} {name}" for name, count in facts["tensor_types"].items()),
+        "Tensors": types if types == stored else f"{types} (stored as {stored})",
         "Memory": f"{format_bytes(facts['weight_bytes'])} of weights, and up to {format_bytes(facts['kv_bytes'])} "
-        f"of KV cache for {facts['ctx_size']:,} tokens; {format_bytes(facts['available_bytes'])} is available",
+        f"of KV cache for {facts['ctx_size']:,} tokens; {format_bytes(facts['available_bytes'])} is available"
+        + ("" if enough else ", which is too little"),
         "Kernels": f"{facts['kernels']}, threads: {facts['threads']}",
     }
     for label, value in lines.items():

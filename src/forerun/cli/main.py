@@ -2,9 +2,11 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,10 +19,13 @@ from forerun.cli.perplexity import perplexity
 from forerun.cli.run import run
 from forerun.errors import ForerunError
 
+_LLAMA_CPP_FLAGS = {"-m", "--model", "-hf", "-p", "--prompt", "-ngl"}
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its tables cut long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (run, convert, inspect, perplexity):
@@ -40,10 +45,17 @@ def _root(
     """Fast LLM inference on CPUs, with speculation that never changes a token."""
 
 
-def main() -> None:
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the parent process
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file or pipe gets UTF-8 whatever the locale; a terminal shows what it can.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+
+
+def main() -> None:
+    _prepare_streams()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("forerun: %(message)s"))
     logging.getLogger("forerun").addHandler(handler)
@@ -53,6 +65,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="forerun")
+    except SystemExit as usage:
+        if usage.code == 2 and not _LLAMA_CPP_FLAGS.isdisjoint(sys.argv):
+            note('Unlike llama.cpp, Forerun has no -m, -hf, -p or -ngl. Write: forerun run MODEL "PROMPT"')
+        raise
     except ForerunError as error:
         note(f"error: {error}")
         sys.exit(2)

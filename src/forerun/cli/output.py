@@ -45,11 +45,15 @@ def progress(label: str) -> Iterator[Progress]:
         bar.live.stop()
 
 
+def _tokens(count: int, per_second: float) -> str:
+    return f"{count} token{'s' * (count != 1)}" + (f" at {per_second:.1f}/s" if per_second else "")
+
+
 def summary(completion: Completion, ctx_size: int) -> str:
     timings = completion.timings
     parts = [
-        f"prompt: {timings.prompt_n} tokens at {timings.prompt_per_second:.0f}/s",
-        f"reply: {timings.predicted_n} tokens at {timings.predicted_per_second:.1f}/s",
+        f"prompt: {_tokens(timings.prompt_n, timings.prompt_per_second)}",
+        f"reply: {_tokens(timings.predicted_n, timings.predicted_per_second)}",
     ]
     if timings.draft_n:
         share = timings.draft_n_accepted / timings.draft_n
@@ -57,4 +61,6 @@ def summary(completion: Completion, ctx_size: int) -> str:
     if completion.finish_reason == "length":
         full = timings.prompt_n + timings.predicted_n >= ctx_size
         parts.append("cut off: the context is full (raise -c)" if full else "cut off at the limit of -n")
+    if completion.finish_reason == "cancelled":
+        parts.append("stopped")
     return " | ".join(parts)

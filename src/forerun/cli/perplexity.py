@@ -15,7 +15,7 @@ from forerun.options import LoadOptions, definitions
 from forerun.textfile import read_text
 
 
-@with_options(LoadOptions, "Model", only=definitions(LoadOptions).keys() - {"ctx_size"})
+@with_options(LoadOptions, only=definitions(LoadOptions).keys() - {"ctx_size"})
 def perplexity(
     model: ModelArgument,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The text to score.")],
@@ -24,7 +24,7 @@ def perplexity(
     as_json: JsonFlag = False,
     **options: Any,
 ) -> None:
-    """Measure perplexity as llama-perplexity does: on the second half of each chunk.
+    """Measure perplexity as llama-perplexity does.
 
     Example: forerun perplexity smollm2.gguf wiki.test.raw --chunks 8
     """

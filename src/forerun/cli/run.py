@@ -20,8 +20,6 @@ INTERRUPTED = 130
 
 
 def _read_standard_input() -> str:
-    if sys.stdin is None:
-        raise ArgumentError("Standard input is closed. Give the prompt as an argument, or with -f FILE.")
     # A pipe that a parent process merely left open never ends, and would look like a hang.
     reminder = threading.Timer(1, note, ["Waiting for standard input to end. If there is none, add </dev/null."])
     reminder.start()
@@ -33,7 +31,7 @@ def _read_standard_input() -> str:
 
 def _gather_prompt(prompt: str | None, file: Path | None) -> str | None:
     """None means that the user wants to chat."""
-    piped = sys.stdin is not None and not sys.stdin.isatty()
+    piped = not sys.stdin.isatty()
     if file is not None and str(file) != "-":
         document = read_text(file)
     elif piped or file is not None:
@@ -47,11 +45,11 @@ def _gather_prompt(prompt: str | None, file: Path | None) -> str | None:
     return text
 
 
-@with_options(SamplingOptions, "Sampling")
-@with_options(ModelOptions, "Model")
+@with_options(SamplingOptions)
+@with_options(ModelOptions)
 def run(
     model: ModelArgument,
-    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Leave it out to chat.")] = None,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="In quotes. Leave it out to chat.")] = None,
     file: Annotated[Path | None, typer.Option("-f", "--file", help="A text to put after the prompt.")] = None,
     system: Annotated[str | None, typer.Option("--system", "-sys", help="The system message.")] = None,
     think: Annotated[
@@ -63,12 +61,16 @@ def run(
 ) -> None:
     """Stream a reply, or chat. Piped input follows the prompt.
 
+    Sampling defaults come from the model, and are greedy if it names none.
+
     Example: forerun run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?" --quant q8_0
     """
     sampling = subset(CallOptions, options)
     resolve(CallOptions, sampling)  # a bad flag should not wait for a download
     if raw and (system is not None or think is not None):
         raise ArgumentError("--raw skips the chat template, which --system, --think and --no-think need.")
+    if sampling.get("logprobs") is not None and not as_json:
+        raise ArgumentError("--logprobs needs --json, where they are printed.")
     text = _gather_prompt(prompt, file)
     if raw and text is None:
         raise ArgumentError("--raw needs a text to continue: an argument, -f FILE or standard input.")

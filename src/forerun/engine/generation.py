@@ -40,7 +40,7 @@ class Generation(Request):
         self._alternatives: int | None = options["logprobs"]
         self._drop_first_space = starts_text and tokenizer.pads_first_word
         self._prompt_seconds = self._reply_seconds = 0.0
-        self._drafted = self._accepted = 0
+        self._prompt_read = self._drafted = self._accepted = 0
         self._logprobs: list[TokenLogprobs] = []
         self.pieces: list[str] = []  # the text that each token released; a token counts once it is here
         self.recover()
@@ -69,6 +69,7 @@ class Generation(Request):
             self._reply_seconds += seconds
         else:
             self._prompt_seconds += seconds
+            self._prompt_read = self.cache.length + fed
         if not len(logits):
             self.cache.length += fed
             return
@@ -110,7 +111,7 @@ class Generation(Request):
             token_ids=self.tokens[self.prompt_length : self.prompt_length + count].tolist(),
             finish_reason=(self._finish_reason() if finished else None) or "cancelled",
             timings=Timings(
-                prompt_n=self.prompt_length,
+                prompt_n=self.prompt_length if finished else self._prompt_read,
                 prompt_ms=1000 * self._prompt_seconds,
                 predicted_n=count,
                 predicted_ms=1000 * self._reply_seconds,

@@ -26,7 +26,7 @@ def _metadata(blueprint: Blueprint) -> dict[str, Any]:
         settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": config.rope.linear_factor}
     metadata = {f"{config.model_type}.{key}": value for key, value in settings.items()}
 
-    main_type = blueprint.main_type.name
+    main_type = blueprint.matrix_types[0].name
     metadata["general.name"] = Path(checkpoint.name).name.removesuffix(".gguf") or checkpoint.path.resolve().name
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     for file_type in (f"ALL_{main_type}", f"MOSTLY_{main_type}", f"MOSTLY_{main_type}_M"):

@@ -27,6 +27,7 @@ def describe(model: str | os.PathLike[str], quant: str | None, kv_type: str, ctx
         "has_chat_template": blueprint.tokenizer.chat_template is not None,
         "end_token_ids": sorted(blueprint.tokenizer.end_ids),
         "tensor_types": dict(Counter(tensor.type.name for tensor in tensors).most_common()),
+        "stored_types": dict(Counter(tensor.stored_type.name for tensor in tensors).most_common()),
         "weight_bytes": blueprint.weight_bytes,
         "ctx_size": context,
         "kv_bytes": context * blueprint.kv_bytes_per_token(kv_type),

@@ -39,9 +39,10 @@ class Blueprint:
         return sum(tensor.nbytes for tensor in self.network.tensors)
 
     @property
-    def main_type(self) -> WeightType:
-        """The commonest type among the matrices."""
-        return Counter(tensor.type for tensor in self.network.tensors if len(tensor.shape) > 1).most_common(1)[0][0]
+    def matrix_types(self) -> list[WeightType]:
+        """The commonest first."""
+        counts = Counter(tensor.type for tensor in self.network.tensors if len(tensor.shape) > 1)
+        return [weight_type for weight_type, _ in counts.most_common()]
 
     def kv_bytes_per_token(self, kv_type: str) -> int:
         return self.network.kv_values_per_token() * {"f16": 2, "f32": 4}[kv_type]

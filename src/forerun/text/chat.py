@@ -106,7 +106,8 @@ class ChatTemplate:
         if self._tokenizer.chat_template is None:
             raise ModelError(
                 self._tokenizer.missing
-                or f"{self._source} has no chat template. Use an instruct model, or plain text: generate() or --raw."
+                or f"{self._source} has no chat template (a folder keeps it in tokenizer_config.json or "
+                "chat_template.jinja). Use an instruct model, or plain text: generate() or --raw."
             )
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]

@@ -80,7 +80,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ArgumentError(f"The text is not valid Unicode at character {error.start}. Use UTF-8.") from None
+            raise ArgumentError(
+                f"The text is not valid Unicode after {text[: error.start][-20:]!r}. Use UTF-8."
+            ) from None
         ids: list[int] = core.encode(text, add_special_tokens=False).ids
         return ids
 
