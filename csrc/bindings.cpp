@@ -58,6 +58,9 @@ void bind_program(nb::module_& m) {
       .def("__init__", [](ops::Projection* self, std::shared_ptr<Matrix> matrix, const Array<const float>& bias) {
         new (self) ops::Projection{std::move(matrix), copy_of(bias)};
       });
+  nb::class_<ops::Expert>(m, "Expert")
+      .def(nb::init<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>());
+  nb::class_<ops::Routing>(m, "Routing").def(nb::init<int, bool, bool, float, int, int, std::vector<float>>());
   nb::class_<Program>(m, "Program")
       .def("__init__",
            [](Program* self, const std::string& isa, std::shared_ptr<ThreadPool> pool) {
@@ -68,6 +71,7 @@ void bind_program(nb::module_& m) {
                           float epsilon) { return ops::rms_norm(self, x, copy_of(weight), epsilon); })
       .def("project", ops::project, nb::arg("x"), nb::arg("projections"), nb::arg("residual").none())
       .def("swiglu", ops::swiglu)
+      .def("experts", ops::experts)
       .def("rope_angles",
            [](Program& self, const Array<const float>& frequencies) {
              return ops::rope_angles(self, copy_of(frequencies));

@@ -49,7 +49,9 @@ struct Activations {
   uint8_t* data;
   int rows;
 };
-inline constexpr size_t kMaxSpanBytes = kSpan * sizeof(float);
+static constexpr size_t activation_bytes(int rows, int columns) {
+  return size_t(rows) * round_up(columns, kSpan) * sizeof(float);
+}
 
 struct FormatKernels {
   WeightType type;

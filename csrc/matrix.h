@@ -26,6 +26,11 @@ class Matrix {
   // Takes whole channels as a GGUF file stores them. Threads may pack different channels at once.
   void pack(int first_channel, const uint8_t* file_rows, size_t bytes);
 
+  // Fills sums[rows][format().strip].
+  void multiply(int strip, const Activations& x, int first_row, int rows, float* sums) const {
+    format_.multiply(packed_, strip, x, first_row, rows, sums);
+  }
+
   const FormatKernels& format() const { return format_; }
   const PackedMatrix& packed() const { return packed_; }
   int channels() const { return packed_.channels; }

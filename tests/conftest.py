@@ -59,11 +59,18 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
-def wikitext():
-    path = Path(os.environ.get("FORERUN_TEST_DATA", "")) / "data" / "perplexity.txt"
-    if not path.exists():
-        pytest.skip("set FORERUN_TEST_DATA to a folder that has data/perplexity.txt")
-    return path
+def outside_data():
+    def find(name):
+        if not (path := Path(os.environ.get("FORERUN_TEST_DATA", "")) / name).exists():
+            pytest.skip(f"set FORERUN_TEST_DATA to a folder that has {name}")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def wikitext(outside_data):
+    return outside_data("data/perplexity.txt")
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ def peer_perplexity(llama_cpp, model, text, ctx_size, chunks):
     return float(re.search(rb"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
 
 
-@pytest.mark.parametrize("variant", ["llama", "llama3", "llama-biased", "qwen2", "qwen3"])
+@pytest.mark.parametrize("variant", ["llama", "llama3", "llama-biased", "qwen2", "qwen3", "qwen3_moe", "glm4_moe"])
 def test_llama_cpp_runs_what_we_convert(llama_cpp, tiny_gguf, tmp_path, variant):
     text = "The quick brown fox jumps over 12345 lazy dogs, doesn't it? 你好\n" * 30
     (tmp_path / "text").write_text(text, encoding="utf-8")

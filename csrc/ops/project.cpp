@@ -4,9 +4,6 @@
 namespace forerun::ops {
 namespace {
 
-// A task's sums take at most 32 KiB, and its quantised rows fit in L2 at common widths.
-constexpr int kTaskRows = 128;
-
 struct Task {
   int strip;
   int first_row;
@@ -35,7 +32,7 @@ class Product : public Operation {
   void for_each_task(const Frame& frame, int strips, const Body& body) const {
     const Value& x = inputs[0];
     const int rows = frame.rows(x);
-    const size_t layout_bytes = size_t(ceil_div(x.width, kSpan)) * rows * kMaxSpanBytes;
+    const size_t layout_bytes = activation_bytes(rows, x.width);
     uint8_t* memory = frame.scratch.get<uint8_t>(layout_bytes * layouts_.size());
     const auto layout = [&](size_t index) { return Activations{memory + index * layout_bytes, rows}; };
     frame.for_each_row(x, [&](int row) {
@@ -47,9 +44,8 @@ class Product : public Operation {
       const int first_row = index / strips * run_rows;
       const Task task{index % strips, first_row, std::min(run_rows, rows - first_row)};
       body(task, [&](size_t projection, int strip, float* sums) {
-        const Matrix& matrix = *projections_[projection].matrix;
-        matrix.format().multiply(matrix.packed(), strip, layout(layout_of_[projection]), task.first_row, task.rows,
-                                 sums);
+        projections_[projection].matrix->multiply(strip, layout(layout_of_[projection]), task.first_row, task.rows,
+                                                  sums);
       });
     });
   }

@@ -67,12 +67,13 @@ Value rope_angles(Program& program, std::vector<float> frequencies) {
   });
 }
 
-Value rope(Program& program, Value x, Value angles) {
-  require(x.width % angles.width == 0 && angles.width % 2 == 0 && x.row_set == angles.row_set,
+Value rope(Program& program, Value x, Value angles, int head_dim) {
+  require(angles.width <= head_dim && x.width % head_dim == 0 && angles.width % 2 == 0 && x.row_set == angles.row_set,
           "the angles do not fit the heads");
   return record(program, {x, angles}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
     frame.for_each_row(out, [&](int row) {
-      for (int i = 0; i < x.width; i += angles.width)
+      if (angles.width < head_dim) std::copy_n(frame.row(x, row), x.width, frame.row(out, row));
+      for (int i = 0; i < x.width; i += head_dim)
         frame.kernels.rotate(frame.row(x, row) + i, frame.row(angles, row), angles.width / 2, frame.row(out, row) + i);
     });
   });

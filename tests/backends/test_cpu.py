@@ -20,11 +20,12 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("quant", [None, "q4_0"])
-def test_every_instruction_set_gives_the_same_logits(tiny, monkeypatch, quant):
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3_moe", "glm4_moe"])
+def test_every_instruction_set_gives_the_same_logits(tiny, monkeypatch, variant, quant):
     results = set()
     for isa in _native.instruction_sets():
         monkeypatch.setenv("FORERUN_ISA", isa)
-        results.add(LLM(tiny("qwen3"), quant=quant).logits(random_ids(300)).tobytes())
+        results.add(LLM(tiny(variant), quant=quant).logits(random_ids(300)).tobytes())
     assert len(results) == 1
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from forerun import _native
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.eager import EagerBackend
-from forerun.backends.ops import Linear, Segment
+from forerun.backends.ops import Expert, Linear, Routing, Segment
 from forerun.checkpoint.tensor import FLOAT_TYPES, Tensor, WeightType
 from support.gguf_files import random_weights
 
@@ -141,13 +141,38 @@ def test_norm_rope_and_swiglu_match_torch(store, head):
     # The biases take the activation far into both of its tails.
     gate, up = Linear(tensor(50, width, spread=0.2), tensor(50, spread=60)), Linear(tensor(50, width, spread=0.01))
     down = Linear(tensor(width, 50, spread=0.1), tensor(width))
-    frequencies = rng.uniform(0, 1, head // 2).astype(np.float32)
+    frequencies = rng.uniform(0, 1, min(20, head // 2)).astype(np.float32)
 
     def body(ops):
-        x = ops.rope(ops.rms_norm(ops.embed(table), norm, 1e-5), ops.rope_angles(frequencies))
+        x = ops.rope(ops.rms_norm(ops.embed(table), norm, 1e-5), ops.rope_angles(frequencies), head)
         return ops.linear(ops.swiglu(x, gate, up), down, residual=x)
 
     check_against_torch(Network(body), 40, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"active": 1, "sigmoid": False, "normalize": False},
+        {"active": 8, "sigmoid": False, "normalize": True},
+        {"active": 3, "sigmoid": True, "normalize": True, "scale": 2.5, "groups": 4, "kept_groups": 2},
+        {"active": 2, "sigmoid": True, "normalize": False, "groups": 8, "kept_groups": 3},
+    ],
+    ids=str,
+)
+def test_experts_match_torch_ties_included_at_every_row_count(store, rule):
+    rng = np.random.default_rng(6)
+
+    def tensor(*shape):
+        return store(rng.normal(0, shape[1] ** -0.5, shape).astype(np.float32))
+
+    # Few distinct logits, so that scores tie. None is the negative of another: sums would then tie only nearly.
+    table, logits = tensor(300, 70), store(rng.choice([-1.3, 0.2, 0.9, 2], (300, 8)).astype(np.float32))
+    experts = [Expert(tensor(45, 70), tensor(45, 70), tensor(70, 45)) for _ in range(8)]
+    network = Network(lambda ops: ops.experts(x := ops.embed(table), ops.embed(logits), experts, Routing(**rule), x))
+    expected, program = check_against_torch(network, 300, 2e-6), load(network, threads=3)
+    for rows in (1, 2, 5, 40):
+        assert run(program, range(9, 9 + rows)).tobytes() == expected[9 : 9 + rows].tobytes()
 
 
 def attention_network(store, rows, heads, kv_heads, key_dim, value_dim, poisoned_row=None):

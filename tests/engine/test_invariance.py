@@ -13,10 +13,11 @@ OPTIONS = {"max_tokens": 70, "temperature": 0.8, "seed": 3, "logprobs": 2, "igno
 
 
 @pytest.mark.parametrize(("quant", "kv_type"), [(None, "f32"), ("q4_0", "f16")])
-def test_logits_are_bit_equal_across_threads_and_chunk_sizes(tiny, quant, kv_type):
+@pytest.mark.parametrize("variant", ["qwen3", "glm4_moe"])
+def test_logits_are_bit_equal_across_threads_and_chunk_sizes(tiny, variant, quant, kv_type):
     ids = random_ids(600)
     results = {
-        LLM(tiny("qwen3"), quant=quant, kv_type=kv_type, threads=threads, batch_size=size).logits(ids).tobytes()
+        LLM(tiny(variant), quant=quant, kv_type=kv_type, threads=threads, batch_size=size).logits(ids).tobytes()
         for threads in (1, 2, 3)
         for size in (1, 7, 64, 1000)
     }

@@ -90,7 +90,7 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(editable, changes, me
         ({"llama.expert_count": 8}, "llama.expert_count = 8"),
         ({"llama.attention.sliding_window": 64}, "llama.attention.sliding_window"),
         ({"llama.attention.causal": False}, "llama.attention.causal"),
-        ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count = 8"),
+        ({"llama.rope.dimension_count": 8}, "partial_rotary_factor = 0.5"),
         ({"llama.rope.scaling.type": "yarn"}, "'yarn'"),
         ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv as a list"),
     ],

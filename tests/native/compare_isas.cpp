@@ -54,7 +54,7 @@ std::vector<float> run_layer(const Kernels& kernels, const FormatKernels& format
   const Value x = ops::rms_norm(program, ops::embed(program, weights(kTokens).matrix), std::vector(kWidth, 1.f), 1e-6f);
   const auto qkv = ops::project(program, x, {weights(kWidth), weights(64), weights(64)}, {});
   const Value angles = ops::rope_angles(program, std::vector(16, 0.1f));
-  const Value queries = ops::rope(program, qkv[0], angles);
+  const Value queries = ops::rope(program, qkv[0], angles, 32);
   const Value mixed = ops::attention(program, queries, qkv[1], qkv[2], 2, 0.2f, cache_type);
   const ops::Projection gate = weights(83);
   const Value out = ops::swiglu(program, ops::select(program, mixed, 1), gate, weights(83));

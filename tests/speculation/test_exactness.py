@@ -194,3 +194,10 @@ def test_s11_the_target_reaches_its_last_slot(tiny, ctx_size, drafter_positions)
     reply = same_as_plain(llm, ignore_eos=True)
     assert (len(PROMPT) + len(reply.token_ids), reply.finish_reason) == (ctx_size, "length")
     assert 0 < reply.timings.draft_n <= drafter_positions - len(PROMPT)
+
+
+@pytest.mark.parametrize("variant", ["qwen3_moe", "glm4_moe"])
+def test_s2_mixtures_of_experts(tiny_gguf, variant):
+    llm = LLM(tiny_gguf(variant, "q8_0"), spec_draft_model=tiny_gguf(variant, "q4_0"))
+    timings = same_as_plain(llm, max_tokens=512, ignore_eos=True, logprobs=0, **SAMPLED).timings
+    assert 0 < timings.draft_n_accepted < timings.draft_n

@@ -33,6 +33,27 @@ VARIANTS = {
     "llama-odd": ("llama", "smollm", {"hidden_size": 60, "intermediate_size": 75, "num_attention_heads": 6}),
     "qwen2": ("qwen2", "qwen", {}),
     "qwen3": ("qwen3", "qwen", {"head_dim": 48, "tie_word_embeddings": True}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        "qwen",
+        {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        "llama3",
+        {
+            "n_routed_experts": 12,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 32,
+            "n_shared_experts": 2,
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 2.5,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "head_dim": 32,
+        },
+    ),
 }
 
 
@@ -59,6 +80,9 @@ def make_checkpoint(folder, variant, *, seed=0, dtype=torch.float32, max_shard_s
                 weight.uniform_(0.4, 1.6, generator=generator)
             else:
                 weight.normal_(0, 1.5 * weight.shape[-1] ** -0.5, generator=generator)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.2, generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     (folder / "tokenizer.json").write_text(byte_level_json(style), encoding="utf-8")
     tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[2], "chat_template": CHATML}

@@ -8,7 +8,7 @@ import numpy as np
 
 from forerun import _native
 from forerun._native import Value
-from forerun.backends.ops import Linear, Network, Segment
+from forerun.backends.ops import Expert, Linear, Network, Routing, Segment
 from forerun.checkpoint.tensor import Floats, Tensor, WeightType
 from forerun.errors import ArgumentError
 
@@ -55,11 +55,21 @@ class _Recorder:
     def swiglu(self, x: Value, gate: Linear, up: Linear) -> Value:
         return self._program.swiglu(x, self._projection(gate), self._projection(up))
 
+    def experts(
+        self, x: Value, router_logits: Value, experts: Sequence[Expert], routing: Routing, residual: Value
+    ) -> Value:
+        bias = routing.bias.floats().tolist() if routing.bias else []
+        rule = _native.Routing(
+            routing.active, routing.sigmoid, routing.normalize, routing.scale, routing.groups, routing.kept_groups, bias
+        )
+        packed = [_native.Expert(*map(self._matrix, expert)) for expert in experts]
+        return self._program.experts(x, router_logits, packed, rule, residual)
+
     def rope_angles(self, frequencies: Floats) -> Value:
         return self._program.rope_angles(frequencies)
 
-    def rope(self, x: Value, angles: Value) -> Value:
-        return self._program.rope(x, angles)
+    def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
+        return self._program.rope(x, angles, head_dim)
 
     def attention(self, queries: Value, keys: Value, values: Value, kv_heads: int, scale: float) -> Value:
         return self._program.attention(queries, keys, values, kv_heads, scale, self._kv_type)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional
 
-from forerun.backends.ops import PAGE_TOKENS, Linear, Network, Segment
+from forerun.backends.ops import PAGE_TOKENS, Expert, Linear, Network, Routing, Segment
 from forerun.checkpoint.tensor import Floats, Tensor
 
 
@@ -49,15 +49,41 @@ class _Step:
     def swiglu(self, x: _Rows, gate: Linear, up: Linear) -> _Rows:
         return replace(x, data=functional.silu(self.linear(x, gate).data) * self.linear(x, up).data)
 
+    def experts(
+        self, x: _Rows, router_logits: _Rows, experts: Sequence[Expert], routing: Routing, residual: _Rows
+    ) -> _Rows:
+        chosen, weights = self._route(router_logits.data, routing)
+        out = residual.data.clone()
+        for index, (gate, up, down) in enumerate(experts):
+            rows, ranks = torch.where(chosen == index)
+            hidden = self.swiglu(replace(x, data=x.data[rows]), Linear(gate), Linear(up))
+            out[rows] += weights[rows, ranks, None] * self.linear(hidden, Linear(down)).data
+        return replace(x, data=out)
+
+    def _route(self, logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+        def best(values: torch.Tensor, count: int) -> torch.Tensor:
+            return values.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        groups = (scores + (self._weight(routing.bias) if routing.bias else 0)).unflatten(1, (routing.groups, -1))
+        kept = best(groups.sort(descending=True).values[..., :2].sum(2), routing.kept_groups)
+        dropped = torch.ones(groups.shape[:2], dtype=torch.bool).scatter(1, kept, False)
+        chosen = best(groups.masked_fill(dropped[..., None], -torch.inf).flatten(1), routing.active)
+        weights = scores.gather(1, chosen)
+        return chosen, routing.scale * (
+            weights / (weights.sum(1, keepdim=True) + 1e-20) if routing.normalize else weights
+        )
+
     def rope_angles(self, frequencies: Floats) -> _Rows:
         positions = [segment.position + i for segment in self._segments for i in range(len(segment.tokens))]
         angles = torch.outer(torch.tensor(positions, dtype=torch.float32), torch.tensor(frequencies))
         return _Rows(torch.cat([angles.cos(), angles.sin()], dim=1), self._counts)
 
-    def rope(self, x: _Rows, angles: _Rows) -> _Rows:
+    def rope(self, x: _Rows, angles: _Rows, head_dim: int) -> _Rows:
         cos, sin = angles.data[:, None].chunk(2, dim=2)
-        a, b = x.data.unflatten(1, (-1, angles.data.shape[1])).chunk(2, dim=2)
-        return replace(x, data=torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2).flatten(1))
+        pairs = cos.shape[2]
+        a, b, rest = x.data.unflatten(1, (-1, head_dim)).tensor_split([pairs, 2 * pairs], dim=2)
+        return replace(x, data=torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1))
 
     def attention(self, queries: _Rows, keys: _Rows, values: _Rows, kv_heads: int, scale: float) -> _Rows:
         self._attention_calls += 1

@@ -33,6 +33,25 @@ class Linear:
     bias: Tensor | None = None
 
 
+class Expert(NamedTuple):
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each row takes the `active` experts of the highest score plus bias, and weighs them by score."""
+
+    active: int
+    sigmoid: bool  # how logits become scores; otherwise a softmax
+    normalize: bool  # the weights then add up to `scale`
+    scale: float = 1
+    groups: int = 1  # equal runs of experts, ranked by the sum of their two best
+    kept_groups: int = 1
+    bias: Tensor | None = None
+
+
 class Ops(Protocol[Rows]):
     def embed(self, table: Tensor) -> Rows:
         """The table's row for each token of the step."""
@@ -48,11 +67,16 @@ class Ops(Protocol[Rows]):
     def swiglu(self, x: Rows, gate: Linear, up: Linear) -> Rows:
         """silu(gate(x)) * up(x)"""
 
+    def experts(
+        self, x: Rows, router_logits: Rows, experts: Sequence[Expert], routing: Routing, residual: Rows
+    ) -> Rows:
+        """residual + the weighted sum of down(silu(gate(x)) * up(x)) over each row's experts."""
+
     def rope_angles(self, frequencies: Floats) -> Rows:
         """The cosines, then the sines, of each row's position times each frequency."""
 
-    def rope(self, x: Rows, angles: Rows) -> Rows:
-        """Rotates the pairs (i, i + head size / 2) of each head."""
+    def rope(self, x: Rows, angles: Rows, head_dim: int) -> Rows:
+        """With n frequencies, rotates the pairs (i, i + n) of each head, and leaves its other columns."""
 
     def attention(self, queries: Rows, keys: Rows, values: Rows, kv_heads: int, scale: float) -> Rows:
         """Causal, grouped-query. Each call in a model has its own part of every KV page."""

@@ -1,5 +1,6 @@
 """GGUF's names for tensors and settings, and ours, which are Hugging Face's."""
 
+import functools
 import re
 from typing import Any
 
@@ -20,7 +21,16 @@ _LAYER_MODULES = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{role}_exps": f"mlp.experts.{role}_proj" for role in ("gate", "up", "down", "gate_up")},
+    **{f"ffn_{role}_shexp": f"mlp.shared_experts.{role}_proj" for role in ("gate", "up", "down")},
 }
+_LAYER_TENSORS = {
+    f"{theirs}.{kind}": f"{ours}.{kind}" for theirs, ours in _LAYER_MODULES.items() for kind in ("weight", "bias")
+} | {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}
+_TENSORS = {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in _MODULES.items()}
+# Where they differ from ours.
+ARCHITECTURES = {"qwen3_moe": "qwen3moe", "glm4_moe": "glm4moe"}
 # Keys under the architecture's prefix.
 SETTINGS = {
     "vocab_size": "vocab_size",
@@ -34,7 +44,24 @@ SETTINGS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
 }
-HEAD_DIM_ECHOES = ("attention.value_length", "rope.dimension_count")
+_EXPERT_SIZES = {
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+EXPERT_SETTINGS = {
+    "qwen3moe": _EXPERT_SIZES,
+    "glm4moe": {
+        **_EXPERT_SIZES,
+        "expert_shared_count": "n_shared_experts",
+        "expert_group_count": "n_group",
+        "expert_group_used_count": "topk_group",
+        "expert_weights_scale": "routed_scaling_factor",
+        "expert_weights_norm": "norm_topk_prob",
+        "leading_dense_block_count": "first_k_dense_replace",
+    },
+}
+SIGMOID_GATING = 2
 # Converters write these, and they change nothing in our families.
 _REMARKS = (
     "rope.scaling.original_context_length",
@@ -51,21 +78,27 @@ SAMPLING = {
 }
 
 
-def _translate(name: str, modules: dict[str, str], layer_modules: dict[str, str], old: str, new: str) -> str:
-    module, _, kind = name.rpartition(".")
-    if (match := re.fullmatch(rf"{re.escape(old)}\.(\d+)\.(.+)", module)) and match[2] in layer_modules:
-        return f"{new}.{match[1]}.{layer_modules[match[2]]}.{kind}"
-    return f"{modules[module]}.{kind}" if module in modules else name
+@functools.cache
+def _layer_tensors(architecture: str) -> dict[str, str]:
+    if architecture != "glm4moe":
+        return _LAYER_TENSORS
+    return {theirs.replace("ffn_norm", "post_attention_norm"): ours for theirs, ours in _LAYER_TENSORS.items()}
 
 
-def from_gguf_name(name: str) -> str:
-    """An unknown name is kept as it is."""
-    return _translate(name, _MODULES, _LAYER_MODULES, "blk", "model.layers")
+def from_gguf_name(architecture: str, name: str) -> str:
+    """An unknown name is kept as it is, under our prefix for its layer."""
+    if match := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
+        return f"model.layers.{match[1]}.{_layer_tensors(architecture).get(match[2], match[2])}"
+    return _TENSORS.get(name, name)
 
 
-def to_gguf_name(name: str) -> str:
-    modules, layer_modules = ({ours: theirs for theirs, ours in t.items()} for t in (_MODULES, _LAYER_MODULES))
-    return _translate(name, modules, layer_modules, "model.layers", "blk")
+def to_gguf_name(architecture: str, name: str) -> str:
+    def theirs(table: dict[str, str], ours: str) -> str:
+        return next((key for key, value in table.items() if value == ours), ours)
+
+    if match := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name):
+        return f"blk.{match[1]}.{theirs(_layer_tensors(architecture), match[2])}"
+    return theirs(_TENSORS, name)
 
 
 def has_adjacent_rope(architecture: str, name: str) -> bool:
@@ -81,10 +114,22 @@ def config_from_metadata(metadata: dict[str, Any], source: str) -> dict[str, Any
     keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     scalars = {key: keys.pop(key) for key in list(keys) if isinstance(keys[key], int | float | str)}
 
-    config = {"model_type": architecture} | {SETTINGS[key]: scalars.pop(key) for key in SETTINGS if key in scalars}
+    known = SETTINGS | EXPERT_SETTINGS.get(architecture, {})
+    config: dict[str, Any] = {known[key]: scalars.pop(key) for key in known if key in scalars}
+    config["model_type"] = next(
+        (ours for ours, theirs in ARCHITECTURES.items() if theirs == architecture), architecture
+    )
+    config["norm_topk_prob"] = config.get("norm_topk_prob", architecture == "qwen3moe")
+    # The count of blocks includes those of a draft head.
+    blocks, head_blocks = config.get("num_hidden_layers"), scalars.pop("nextn_predict_layers", 0)
+    if isinstance(blocks, int) and isinstance(head_blocks, int):
+        config |= {"num_hidden_layers": blocks - head_blocks, "num_nextn_predict_layers": head_blocks}
     width, heads = config.get("hidden_size"), config.get("num_attention_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads > 0:
         config.setdefault("head_dim", width // heads)
+    head_dim = config.get("head_dim")
+    if isinstance(head_dim, int) and head_dim and isinstance(scalars.get("rope.dimension_count", 0), int):
+        config["partial_rotary_factor"] = scalars.pop("rope.dimension_count", head_dim) / head_dim
     factor = scalars.pop("rope.scaling.factor", None) or scalars.pop("rope.scale_linear", None)
     if (scaling := scalars.pop("rope.scaling.type", "linear" if factor else "none")) != "none":
         config["rope_scaling"] = {"rope_type": scaling, "factor": factor or 1.0}
@@ -92,7 +137,9 @@ def config_from_metadata(metadata: dict[str, Any], source: str) -> dict[str, Any
     for remark in _REMARKS:
         scalars.pop(remark, None)
     neutral: dict[str, object] = {"attention.causal": True, "rope.scaling.attn_factor": 1}
-    neutral |= dict.fromkeys(HEAD_DIM_ECHOES, config.get("head_dim", 0))
+    neutral["attention.value_length"] = head_dim
+    if architecture == "glm4moe":
+        neutral["expert_gating_func"] = SIGMOID_GATING
     config["unsupported_gguf_keys"] = [
         *(f"{prefix}{key} = {value}" for key, value in scalars.items() if value != neutral.get(key, 0)),
         *(f"{prefix}{key} as a list" for key in keys),

@@ -17,8 +17,13 @@ _NATIVE_TYPES = frozenset(map(WeightType, _native.weight_types()))
 _KEPT_AT_8_BITS = ("model.embed_tokens.weight", "lm_head.weight")
 
 
+def needs_floats(tensor: Tensor) -> bool:
+    """Vectors, and routers, where a small error changes which experts run."""
+    return len(tensor.shape) < 2 or tensor.name.endswith(".mlp.gate.weight")
+
+
 def _quantized_type(tensor: Tensor, wanted: WeightType) -> WeightType:
-    if len(tensor.shape) < 2 or tensor.type not in FLOAT_TYPES:
+    if needs_floats(tensor) or tensor.type not in FLOAT_TYPES:
         return tensor.type
     if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
         return tensor.type

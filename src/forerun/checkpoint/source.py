@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.checkpoint import gguf_names
+from forerun.checkpoint.experts import unstack_experts
 from forerun.checkpoint.files import GGUF_MAGIC, foreign_file, open_binary, read_json
 from forerun.checkpoint.gguf_file import read_gguf
 from forerun.checkpoint.hub import fetch_model, gguf_models
@@ -52,7 +53,7 @@ def _open_gguf(name: str, path: Path) -> Checkpoint:
     config = gguf_names.config_from_metadata(metadata, str(path))
     tensors = {}
     for tensor in stored.values():
-        ours = gguf_names.from_gguf_name(tensor.name)
+        ours = gguf_names.from_gguf_name(metadata["general.architecture"], tensor.name)
         adjacent = gguf_names.has_adjacent_rope(config["model_type"], ours)
         tensors[ours] = replace(tensor, name=ours, adjacent_rope_head=config.get("head_dim", 0) if adjacent else 0)
     # GGUF says these with its tensors.
@@ -60,9 +61,10 @@ def _open_gguf(name: str, path: Path) -> Checkpoint:
         config["vocab_size"] = embedding.shape[0]
     config["tie_word_embeddings"] = "lm_head.weight" not in tensors
     config["attention_bias"] = "model.layers.0.self_attn.q_proj.bias" in tensors
+    config["use_qk_norm"] = "model.layers.0.self_attn.q_norm.weight" in tensors
     config["mlp_bias"] = "model.layers.0.mlp.up_proj.bias" in tensors
     generation = {ours: metadata[key] for key, ours in gguf_names.SAMPLING.items() if key in metadata}
-    return Checkpoint(name, path, config, generation, tensors, metadata)
+    return Checkpoint(name, path, config, generation, unstack_experts(tensors), metadata)
 
 
 def _open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
@@ -75,7 +77,8 @@ def _open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
             f"{name} has a quantization_config ({method}), which Forerun cannot read. "
             "Use the unquantised model with quant (--quant), or a GGUF file of it."
         )
-    return Checkpoint(name, folder, config, read_json(folder / "generation_config.json"), read_shards(folder, files))
+    tensors = unstack_experts(read_shards(folder, files))
+    return Checkpoint(name, folder, config, read_json(folder / "generation_config.json"), tensors)
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""The settings of a dense decoder. A feature that we lack is refused by name."""
+"""The settings of a decoder. A feature that we lack is refused by name."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from forerun.checkpoint.experts import MAX_EXPERTS
 from forerun.checkpoint.tensor import Floats
 from forerun.errors import ModelError
 
@@ -14,14 +15,11 @@ from forerun.errors import ModelError
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "use_sliding_window": (False,),
-    "partial_rotary_factor": (1,),
     "is_causal": (True,),
     "rope_interleaved": (False,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "clip_qkv": (),
-    "num_experts": (0,),
-    "num_local_experts": (0,),
     "dual_chunk_attention_config": (),
     "use_mrope": (False,),
     "mrope_section": (),
@@ -45,10 +43,14 @@ class Settings:
     def unsupported(self, feature: str) -> ModelError:
         return ModelError(f"{self._source} needs {feature:.200}, which Forerun does not support.")
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def refuse_unless(self, key: str, *neutral: object) -> None:
+        if (value := self.get(key)) is not None and value not in neutral:
+            raise self.unsupported(f"{key} = {value!r}")
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= _MAX_SIZE:
-            raise self.invalid(key, f"a whole number from 1 to {_MAX_SIZE}")
+        if type(value) is not int or not least <= value <= _MAX_SIZE:
+            raise self.invalid(key, f"a whole number from {least} to {_MAX_SIZE}")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -100,6 +102,34 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class ExpertConfig:
+    num_local_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    norm_topk_prob: bool
+    sigmoid: bool = False
+    routed_scaling_factor: float = 1.0
+    n_group: int = 1
+    topk_group: int = 1
+    n_shared_experts: int = 0
+    first_k_dense_replace: int = 0
+
+    @classmethod
+    def parse(cls, settings: Settings, count_key: str, **of_family: Any) -> Self:
+        count = settings.size(count_key, settings.get("num_local_experts"))
+        config = cls(count, settings.size("num_experts_per_tok"), settings.size("moe_intermediate_size"), **of_family)
+        if count > MAX_EXPERTS:
+            raise settings.unsupported(f"{count} experts in a layer")
+        if count % config.n_group:
+            raise settings.invalid("n_group", f"a divisor of the {count} experts")
+        if config.topk_group > config.n_group:
+            raise settings.invalid("topk_group", "at most n_group")
+        if config.num_experts_per_tok > (reachable := count // config.n_group * config.topk_group):
+            raise settings.invalid("num_experts_per_tok", f"at most {reachable}")
+        return config
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     """Fields have the names of config.json."""
 
@@ -115,13 +145,28 @@ class DecoderConfig:
     rms_norm_eps: float
     tie_word_embeddings: bool
     rope: Rope
+    rotary_dim: int  # how much of each head is rotated
+    experts: ExpertConfig | None
 
     @classmethod
-    def parse(cls, settings: Settings, default_head_dim: int | None = None) -> Self:
+    def parse(
+        cls,
+        settings: Settings,
+        *,
+        default_head_dim: int | None = None,
+        default_rms_eps: float = 1e-6,
+        default_rotary_share: float = 1,
+        experts: ExpertConfig | None = None,
+    ) -> Self:
         # transformers 5 nests the RoPE settings in rope_parameters, and earlier versions in rope_scaling.
         settings = settings.with_rope_of("rope_parameters").with_rope_of("rope_scaling")
         _refuse_missing_features(settings)
+        if default_rotary_share == 1:
+            settings.refuse_unless("partial_rotary_factor", 1)
+        for key in () if experts else ("num_experts", "num_local_experts"):
+            settings.refuse_unless(key, 0)
         width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+        head_dim = settings.size("head_dim", default_head_dim or width // heads)
         config = cls(
             model_type=settings.get("model_type"),
             vocab_size=settings.size("vocab_size"),
@@ -131,22 +176,25 @@ class DecoderConfig:
             num_hidden_layers=settings.size("num_hidden_layers"),
             num_attention_heads=heads,
             num_key_value_heads=settings.size("num_key_value_heads", heads),
-            head_dim=settings.size("head_dim", default_head_dim or width // heads),
-            rms_norm_eps=settings.positive("rms_norm_eps", 1e-6),
+            head_dim=head_dim,
+            rms_norm_eps=settings.positive("rms_norm_eps", default_rms_eps),
             tie_word_embeddings=bool(settings.get("tie_word_embeddings")),
             rope=Rope.parse(settings),
+            rotary_dim=int(head_dim * settings.positive("partial_rotary_factor", default_rotary_share) + 1e-6),
+            experts=experts,
         )
         if heads % config.num_key_value_heads:
             raise settings.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
         if config.head_dim % 2:
             raise settings.invalid("head_dim", "even")
+        if config.rotary_dim % 2 or not 0 < config.rotary_dim <= head_dim:
+            raise settings.invalid("partial_rotary_factor", "an even number of a head's columns, as a share")
         return config
 
 
 def _refuse_missing_features(settings: Settings) -> None:
     for key, neutral in _NEUTRAL.items():
-        if (value := settings.get(key)) is not None and value not in neutral:
-            raise settings.unsupported(f"{key} = {value!r}")
+        settings.refuse_unless(key, *neutral)
     # Qwen configs name a window that use_sliding_window then switches off.
     if settings.get("sliding_window") and settings.get("model_type") == "llama":
         raise settings.unsupported(f"sliding_window = {settings.get('sliding_window')!r}")

@@ -10,6 +10,7 @@ from forerun.checkpoint.gguf_names import ROPE_FACTORS
 from forerun.checkpoint.tensor import Floats, Tensor
 from forerun.models.config import DecoderConfig
 from forerun.models.layers import Attention, Mlp, RmsNorm
+from forerun.models.moe import Moe
 from forerun.models.weights import Weights
 
 
@@ -18,7 +19,7 @@ class Layer:
     input_layernorm: RmsNorm
     self_attn: Attention
     post_attention_layernorm: RmsNorm
-    mlp: Mlp
+    mlp: Mlp | Moe
 
 
 class Decoder:
@@ -31,6 +32,14 @@ class Decoder:
         attention: Callable[[DecoderConfig, Weights, str], Attention],
         mlp: Callable[[DecoderConfig, Weights, str], Mlp] = Mlp,
     ) -> None:
+        def feed_forward(index: int) -> Mlp | Moe:
+            name, moe = f"model.layers.{index}.mlp", config.experts
+            return (
+                Moe(config, moe, weights, name)
+                if moe and index >= moe.first_k_dense_replace
+                else mlp(config, weights, name)
+            )
+
         self.config = config
         self.embed_tokens = weights.take("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
         self.layers = [
@@ -38,7 +47,7 @@ class Decoder:
                 RmsNorm(config, weights, f"model.layers.{i}.input_layernorm"),
                 attention(config, weights, f"model.layers.{i}.self_attn"),
                 RmsNorm(config, weights, f"model.layers.{i}.post_attention_layernorm"),
-                mlp(config, weights, f"model.layers.{i}.mlp"),
+                feed_forward(i),
             )
             for i in range(config.num_hidden_layers)
         ]
@@ -62,7 +71,7 @@ class Decoder:
 
     def _frequencies(self) -> Floats:
         rope = self.config.rope
-        frequencies = rope.frequencies(self.config.head_dim) / np.float32(rope.linear_factor)
+        frequencies = rope.frequencies(self.config.rotary_dim) / np.float32(rope.linear_factor)
         return frequencies if self.rope_divisors is None else frequencies / self.rope_divisors
 
 
@@ -82,5 +91,5 @@ def _same_values(a: Tensor, b: Tensor) -> bool:
 
 def _rope_divisors(config: DecoderConfig, weights: Weights) -> Floats | None:
     if weights.peek(ROPE_FACTORS):
-        return weights.take(ROPE_FACTORS, config.head_dim // 2).floats()
-    return config.rope.llama3_divisors(config.head_dim)
+        return weights.take(ROPE_FACTORS, config.rotary_dim // 2).floats()
+    return config.rope.llama3_divisors(config.rotary_dim)

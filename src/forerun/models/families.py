@@ -2,12 +2,18 @@
 
 from forerun.checkpoint.source import Checkpoint
 from forerun.errors import ModelError
-from forerun.models import llama, qwen2, qwen3
+from forerun.models import glm4_moe, llama, qwen2, qwen3, qwen3_moe
 from forerun.models.config import Settings
 from forerun.models.decoder import Decoder
 from forerun.models.weights import Weights
 
-FAMILIES = {"llama": llama.build, "qwen2": qwen2.build, "qwen3": qwen3.build}
+FAMILIES = {
+    "llama": llama.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+    "qwen3_moe": qwen3_moe.build,
+    "glm4_moe": glm4_moe.build,
+}
 
 
 def build_network(checkpoint: Checkpoint) -> Decoder:

@@ -40,13 +40,16 @@ class Attention:
         q, k, v = ops.linears(x, self.q_proj, self.k_proj, self.v_proj)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(ops, q), self.k_norm(ops, k)
-        mixed = ops.attention(ops.rope(q, angles), ops.rope(k, angles), v, self.kv_heads, self.head_dim**-0.5)
+        q, k = ops.rope(q, angles, self.head_dim), ops.rope(k, angles, self.head_dim)
+        mixed = ops.attention(q, k, v, self.kv_heads, self.head_dim**-0.5)
         return ops.linear(mixed, self.o_proj, residual)
 
 
 class Mlp:
-    def __init__(self, config: DecoderConfig, weights: Weights, name: str, *, bias: bool = False) -> None:
-        width, inner = config.hidden_size, config.intermediate_size
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, name: str, *, bias: bool = False, inner: int = 0
+    ) -> None:
+        width, inner = config.hidden_size, inner or config.intermediate_size
         self.gate_proj = weights.linear(f"{name}.gate_proj", inner, width, bias)
         self.up_proj = weights.linear(f"{name}.up_proj", inner, width, bias)
         self.down_proj = weights.linear(f"{name}.down_proj", width, inner, bias)

@@ -20,6 +20,13 @@ class Weights:
     def skip(self, name: str) -> None:
         self._unclaimed.pop(name, None)
 
+    def skip_module(self, module: str) -> bool:
+        """Says whether it had any tensors."""
+        names = [name for name in self._unclaimed if name.startswith(module + ".")]
+        for name in names:
+            del self._unclaimed[name]
+        return bool(names)
+
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self._unclaimed.pop(name, None)
         if tensor is None:

@@ -9,8 +9,8 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _words(numbers: str) -> str:
-    return rf"{_CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words(numbers: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{numbers}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,15 @@ SPLIT_RULES = {
     "llama-v3": _LLAMA3,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
+    "glm4": SplitRule(_LLAMA3.patterns, ignore_merges=True),
+    "qwen35": SplitRule((_words(r"\p{N}", letters=r"\p{L}\p{M}"),), nfc=True),
+    "deepseek-v3": SplitRule(
+        (
+            r"\p{N}{1,3}",
+            "[\u4e00-\u9fa5\u3040-\u30ff]+",
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+        )
+    ),
     "smollm": SplitRule((r"\p{N}", _GPT2)),
     "gpt-2": SplitRule((_GPT2,)),
 }

@@ -1,0 +1,186 @@
+// A mixture of experts. The (row, expert) pairs are sorted by expert, so that each expert's weights
+// are read once; each pair has its own result, and a row adds its results in its routing order.
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "ops/ops.h"
+
+namespace forerun::ops {
+namespace {
+
+constexpr int kMaxExperts = 1024;
+
+struct Choice {
+  int expert;
+  float weight;
+};
+
+// Takes the highest score that is still open, and the lowest index among equals.
+int take_best(const float* scores, bool* open, int n) {
+  int best = -1;
+  for (int i = 0; i < n; ++i)
+    if (open[i] && (best < 0 || scores[i] > scores[best])) best = i;
+  open[best] = false;
+  return best;
+}
+
+// Opens the experts of the groups whose two best scores add up highest.
+void open_best_groups(const Routing& routing, const float* scores, int experts, bool* open) {
+  const int size = experts / routing.groups;
+  float group_scores[kMaxExperts] = {};
+  std::fill_n(open, experts, true);
+  for (int group = 0; group < routing.groups; ++group)
+    for (int rank = 0; rank < std::min(2, size); ++rank)
+      group_scores[group] += scores[group * size + take_best(scores + group * size, open + group * size, size)];
+  bool dropped[kMaxExperts];
+  std::fill_n(dropped, routing.groups, true);
+  for (int kept = 0; kept < routing.kept_groups; ++kept) take_best(group_scores, dropped, routing.groups);
+  for (int expert = 0; expert < experts; ++expert) open[expert] = !dropped[expert / size];
+}
+
+void route(const Kernels& kernels, const Routing& routing, const float* logits, int experts, Choice* choices) {
+  float scores[kMaxExperts], biased[kMaxExperts];
+  if (routing.sigmoid) {
+    for (int i = 0; i < experts; ++i) scores[i] = float(1 / (1 + std::exp(-double(logits[i]))));
+  } else {
+    const float total = kernels.exp_sum(logits, experts, kernels.max(logits, experts), 1, scores);
+    for (int i = 0; i < experts; ++i) scores[i] /= total;
+  }
+  for (int i = 0; i < experts; ++i) biased[i] = scores[i] + (routing.bias.empty() ? 0 : routing.bias[i]);
+  bool open[kMaxExperts];
+  open_best_groups(routing, biased, experts, open);
+  float total = 1e-20f;
+  for (int i = 0; i < routing.active; ++i) {
+    const int expert = take_best(biased, open, experts);
+    choices[i] = {expert, scores[expert]};
+    total += scores[expert];
+  }
+  for (int i = 0; i < routing.active; ++i)
+    choices[i].weight = (routing.normalize ? choices[i].weight / total : choices[i].weight) * routing.scale;
+}
+
+// Consecutive sorted pairs of one expert.
+struct Run {
+  int expert;
+  int first;
+  int count;
+};
+
+class Experts : public Operation {
+ public:
+  Experts(std::vector<Expert> experts, Routing routing) : experts_(std::move(experts)), routing_(std::move(routing)) {}
+
+  void run(const Frame& frame) const override {
+    const Value &x = inputs[0], &logits = inputs[1], &residual = inputs[2], &out = results[0];
+    const Expert& any = experts_[0];
+    const int active = routing_.active, pairs = frame.rows(x) * active, inner = any.gate->channels();
+    std::vector<Choice> choices(pairs);
+    frame.for_each_row(x, [&](int row) {
+      route(frame.kernels, routing_, frame.row(logits, row), logits.width, &choices[row * active]);
+    });
+    std::vector<int> places(pairs);
+    const std::vector<Run> runs = sort_by_expert(choices, places);
+
+    const size_t x_floats = activation_bytes(pairs, x.width) / sizeof(float);
+    const size_t hidden_floats = activation_bytes(pairs, inner) / sizeof(float);
+    float* memory = frame.scratch.get<float>(2 * x_floats + 2 * hidden_floats + size_t(pairs) * out.width);
+    const auto take = [&](size_t floats) { return std::exchange(memory, memory + floats); };
+    const auto layout = [&](size_t floats) { return Activations{reinterpret_cast<uint8_t*>(take(floats)), pairs}; };
+    const bool alike = any.gate->format().prepare_row == any.up->format().prepare_row;
+    const Activations gate_x = layout(x_floats), up_x = alike ? gate_x : layout(x_floats),
+                      down_x = layout(hidden_floats);
+    float *const hidden = take(hidden_floats), *const outputs = take(size_t(pairs) * out.width);
+
+    // Calls body(row, place) for each pair.
+    const auto for_each_pair = [&](const auto& body) {
+      frame.for_each_row(x, [&](int row) {
+        for (int i = 0; i < active; ++i) body(row, places[row * active + i]);
+      });
+    };
+    // Calls body(run, strip, first column, columns) for each strip of each run's matrix.
+    const auto for_each_strip = [&](const Matrix& shape, const auto& body) {
+      const int strips = shape.strips(), width = shape.format().strip;
+      frame.pool.run(int(runs.size()) * strips, [&](int task, int) {
+        const int strip = task % strips;
+        body(runs[task / strips], strip, strip * width, std::min(width, shape.channels() - strip * width));
+      });
+    };
+
+    for_each_pair([&](int row, int place) {
+      any.gate->format().prepare_row(frame.row(x, row), x.width, gate_x, place);
+      if (!alike) any.up->format().prepare_row(frame.row(x, row), x.width, up_x, place);
+    });
+    for_each_strip(*any.gate, [&](const Run& run, int strip, int column, int n) {
+      alignas(64) float gate[kTaskRows * kMaxStrip], up[kTaskRows * kMaxStrip];
+      experts_[run.expert].gate->multiply(strip, gate_x, run.first, run.count, gate);
+      experts_[run.expert].up->multiply(strip, up_x, run.first, run.count, up);
+      const int width = any.gate->format().strip;
+      for (int i = 0; i < run.count; ++i)
+        frame.kernels.swiglu(gate + i * width, up + i * width, n, hidden + size_t(run.first + i) * inner + column);
+    });
+    for_each_pair(
+        [&](int, int place) { any.down->format().prepare_row(hidden + size_t(place) * inner, inner, down_x, place); });
+    for_each_strip(*any.down, [&](const Run& run, int strip, int column, int n) {
+      alignas(64) float sums[kTaskRows * kMaxStrip];
+      experts_[run.expert].down->multiply(strip, down_x, run.first, run.count, sums);
+      frame.kernels.store_strip(sums, run.count, n, nullptr, nullptr, outputs + size_t(run.first) * out.width + column,
+                                out.width);
+    });
+    frame.for_each_row(out, [&](int row) {
+      float* total = frame.row(out, row);
+      std::copy_n(frame.row(residual, row), out.width, total);
+      for (int pair = row * active; pair < (row + 1) * active; ++pair) {
+        const float *result = outputs + size_t(places[pair]) * out.width, weight = choices[pair].weight;
+        for (int i = 0, n = out.width; i < n; ++i) total[i] += weight * result[i];
+      }
+    });
+  }
+
+ private:
+  // A counting sort. Fills in each pair's place in the sorted order.
+  std::vector<Run> sort_by_expert(const std::vector<Choice>& choices, std::vector<int>& places) const {
+    std::vector<int> starts(experts_.size() + 1);
+    for (const Choice& choice : choices) ++starts[choice.expert + 1];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    std::vector<Run> runs;
+    for (int expert = 0; expert < int(experts_.size()); ++expert)
+      for (int first = starts[expert]; first < starts[expert + 1]; first += kTaskRows)
+        runs.push_back({expert, first, std::min(kTaskRows, starts[expert + 1] - first)});
+    for (size_t pair = 0; pair < choices.size(); ++pair) places[pair] = starts[choices[pair].expert]++;
+    return runs;
+  }
+
+  std::vector<Expert> experts_;
+  Routing routing_;
+};
+
+}  // namespace
+
+Value experts(Program& program, Value x, Value router_logits, std::vector<Expert> experts, Routing routing,
+              Value residual) {
+  const int count = router_logits.width;
+  require(count <= kMaxExperts && experts.size() == size_t(count) &&
+              (routing.bias.empty() || routing.bias.size() == experts.size()),
+          "the router does not fit its experts");
+  require(routing.groups > 0 && count % routing.groups == 0 && routing.kept_groups > 0 &&
+              routing.kept_groups <= routing.groups && routing.active > 0 &&
+              routing.active <= count / routing.groups * routing.kept_groups,
+          "the routing cannot choose that many experts");
+  require(router_logits.row_set == x.row_set && residual.row_set == x.row_set, "the inputs differ in their rows");
+  const int inner = experts[0].gate->channels();
+  const auto fits = [](const Matrix& matrix, const Matrix& first, int channels, int columns) {
+    return matrix.channels() == channels && matrix.columns() == columns &&
+           matrix.format().prepare_row == first.format().prepare_row;
+  };
+  for (const Expert& expert : experts)
+    require(fits(*expert.gate, *experts[0].gate, inner, x.width) && fits(*expert.up, *experts[0].up, inner, x.width) &&
+                fits(*expert.down, *experts[0].down, residual.width, inner),
+            "the experts differ in shape or kind");
+  const Value out = program.new_value(residual.width, x.row_set);
+  program.append(std::make_unique<Experts>(std::move(experts), std::move(routing)), {x, router_logits, residual},
+                 {out});
+  return out;
+}
+
+}  // namespace forerun::ops
