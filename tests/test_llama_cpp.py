@@ -15,8 +15,12 @@ from support.vocabularies import AWKWARD_TEXTS
 
 
 def peer_perplexity(llama_cpp, model, text, ctx_size, chunks):
-    done = llama_cpp("llama-perplexity", "-m", model, "-f", text, "-c", ctx_size, "--chunks", chunks, "--no-escape")
-    return float(re.search(rb"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+    flags = ("-m", model, "-f", text, "-c", ctx_size, "--chunks", chunks, "--no-escape")
+    for _ in range(3):  # on a busy machine it can exit successfully without printing its last line
+        done = llama_cpp("llama-perplexity", *flags)
+        if estimate := re.search(rb"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr):
+            return float(estimate[1])
+    pytest.fail(f"llama-perplexity gave no estimate: {done.stderr[-2000:]}")
 
 
 @pytest.mark.parametrize("variant", ["llama", "llama3", "llama-biased", "qwen2", "qwen3", "qwen3_moe", "glm4_moe"])
