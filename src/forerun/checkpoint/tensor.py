@@ -68,9 +68,9 @@ class Tensor:
     def as_stored(self) -> "Tensor":
         return replace(self, type=self.stored_type)
 
-    def slabs(self, multiple: int = 1) -> Iterator[range]:
+    def slabs(self) -> Iterator[range]:
         """Runs of rows for read(). Each holds whole heads, and whole panels of a packed matrix."""
-        rows, unit = self.shape[0], math.lcm(64, multiple, self.adjacent_rope_head or 1)
+        rows, unit = self.shape[0], math.lcm(64, self.adjacent_rope_head or 1)
         step = max(1, _SLAB_WEIGHTS // (unit * math.prod(self.shape[1:]))) * unit
         return (range(start, min(start + step, rows)) for start in range(0, rows, step))
 

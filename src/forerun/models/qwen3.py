@@ -8,7 +8,10 @@ from forerun.models.layers import Attention
 from forerun.models.weights import Weights
 
 
-def build(settings: Settings, weights: Weights) -> Decoder:
+def attention(settings: Settings) -> partial[Attention]:
     bias = bool(settings.get("attention_bias"))
-    attention = partial(Attention, qkv_bias=bias, output_bias=bias, qk_norm=True)
-    return Decoder(DecoderConfig.parse(settings, default_head_dim=128), weights, attention)
+    return partial(Attention, qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+def build(settings: Settings, weights: Weights) -> Decoder:
+    return Decoder(DecoderConfig.parse(settings, default_head_dim=128), weights, attention(settings))

@@ -1,10 +1,8 @@
 """Qwen3-MoE (arXiv:2505.09388): Qwen3 with experts, routed by a softmax, in place of each MLP."""
 
-from functools import partial
-
+from forerun.models import qwen3
 from forerun.models.config import DecoderConfig, ExpertConfig, Settings
 from forerun.models.decoder import Decoder
-from forerun.models.layers import Attention
 from forerun.models.weights import Weights
 
 
@@ -12,6 +10,4 @@ def build(settings: Settings, weights: Weights) -> Decoder:
     settings.refuse_unless("decoder_sparse_step", 1)
     settings.refuse_unless("mlp_only_layers", [])
     experts = ExpertConfig.parse(settings, "num_experts", norm_topk_prob=bool(settings.get("norm_topk_prob")))
-    bias = bool(settings.get("attention_bias"))
-    attention = partial(Attention, qkv_bias=bias, output_bias=bias, qk_norm=True)
-    return Decoder(DecoderConfig.parse(settings, experts=experts), weights, attention)
+    return Decoder(DecoderConfig.parse(settings, experts=experts), weights, qwen3.attention(settings))

@@ -15,7 +15,7 @@ class NgramSimple:
         self.default_length = m
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        return [self._continuation(request.tokens)[: request.limit] for request in requests]
+        return [self._continuation(request.tokens)[: request.limit] if request.limit else [] for request in requests]
 
     def release(self, key: Hashable) -> None:
         pass
