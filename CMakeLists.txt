@@ -22,7 +22,7 @@ endif()
 
 add_library(core STATIC
   csrc/dispatch.cpp csrc/matrix.cpp csrc/os.cpp csrc/program.cpp csrc/sampler.cpp csrc/thread_pool.cpp
-  csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/project.cpp csrc/ops/rowwise.cpp)
+  csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/project.cpp csrc/ops/recurrent.cpp csrc/ops/rowwise.cpp)
 target_link_libraries(core PUBLIC options Threads::Threads)
 
 # Compiles every kernel for one instruction set. Only these objects get its flags.

@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -53,7 +54,19 @@ void bind_program(nb::module_& m) {
   nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
   nb::class_<Value>(m, "Value").def_ro("width", &Value::width);
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<std::vector<int32_t>, int, int, std::vector<int32_t>, std::vector<int>>());
+      .def("__init__",
+           [](Segment* self, std::vector<int32_t> tokens, int position, int cached, std::vector<int32_t> pages,
+              std::vector<int> wanted, std::array<int, 3> state, std::pair<int, std::vector<int32_t>> shortlist) {
+             new (self) Segment{std::move(tokens),
+                                position,
+                                cached,
+                                std::move(pages),
+                                std::move(wanted),
+                                {state[0], state[1], state[2]},
+                                {shortlist.first, std::move(shortlist.second)}};
+           });
+  nb::class_<ops::DeltaRule>(m, "DeltaRule")
+      .def(nb::init<int, int, std::vector<int>, std::vector<float>, std::vector<float>>());
   nb::class_<ops::Projection>(m, "Projection")
       .def("__init__", [](ops::Projection* self, std::shared_ptr<Matrix> matrix, const Array<const float>& bias) {
         new (self) ops::Projection{std::move(matrix), copy_of(bias)};
@@ -70,25 +83,42 @@ void bind_program(nb::module_& m) {
       .def("rms_norm", [](Program& self, Value x, const Array<const float>& weight,
                           float epsilon) { return ops::rms_norm(self, x, copy_of(weight), epsilon); })
       .def("project", ops::project, nb::arg("x"), nb::arg("projections"), nb::arg("residual").none())
+      .def("input", &Program::input)
+      .def("logits",
+           [](Program& self, Value x, std::shared_ptr<Matrix> table) { return ops::logits(self, x, std::move(table)); })
+      .def("project_heads",
+           [](Program& self, Value x, const std::vector<std::shared_ptr<Matrix>>& matrices) {
+             return ops::project_heads(self, x, {matrices.begin(), matrices.end()});
+           })
+      .def("gate", ops::gate)
+      .def("split", ops::split)
+      .def("concat", ops::concat)
+      .def("convolve",
+           [](Program& self, Value x, const Array<const float>& taps) { return ops::convolve(self, x, copy_of(taps)); })
+      .def("delta_rule", ops::delta_rule)
       .def("swiglu", ops::swiglu)
       .def("experts", ops::experts)
-      .def("rope_angles",
-           [](Program& self, const Array<const float>& frequencies) {
-             return ops::rope_angles(self, copy_of(frequencies));
-           })
+      .def("rope_angles", [](Program& self, const Array<const float>& frequencies,
+                             float scale) { return ops::rope_angles(self, copy_of(frequencies), scale); })
       .def("rope", ops::rope)
       .def("attention",
            [](Program& self, Value queries, Value keys, Value values, int kv_heads, float scale, int cache_type) {
              return ops::attention(self, queries, keys, values, kv_heads, scale, WeightType(cache_type));
            })
+      .def("latent_attention",
+           [](Program& self, Value queries, Value keys, int value_dim, float scale, int cache_type) {
+             return ops::latent_attention(self, queries, keys, value_dim, scale, WeightType(cache_type));
+           })
       .def("select", ops::select)
       .def("add_output", &Program::add_output)
       .def("finish", &Program::finish)
-      .def("run", [](Program& self, const std::vector<Segment>& segments, const std::vector<Array<float>>& arrays) {
+      .def("copy_page", &Program::copy_page)
+      .def("run", [](Program& self, const std::vector<Segment>& segments, const Array<const float>& input,
+                     const std::vector<Array<float>>& arrays) {
         std::vector<std::span<float>> outputs;
         for (const auto& array : arrays) outputs.push_back(span_of(array));
         const nb::gil_scoped_release released;
-        self.run(segments, outputs);
+        self.run(segments, span_of(input), outputs);
       });
 }
 
@@ -118,6 +148,7 @@ NB_MODULE(_native, m) {
   // Objects that a daemon thread or a traceback still holds at exit are not leaks.
   nb::set_leak_warnings(false);
   m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("UNDO_TOKENS") = kUndoTokens;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);

@@ -10,8 +10,24 @@
 
 namespace forerun {
 
-// The values are GGUF's type ids.
-enum class WeightType { F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30 };
+// The values are GGUF's type ids, and from 1000 those of OwnType in checkpoint/types.py.
+enum class WeightType {
+  F32 = 0,
+  F16 = 1,
+  Q4_0 = 2,
+  Q5_0 = 6,
+  Q8_0 = 8,
+  Q4_K = 12,
+  Q5_K = 13,
+  Q6_K = 14,
+  BF16 = 30,
+  FP8 = 1000,
+  MLX4 = 1001,
+  MLX4_G32 = 1002,
+  MLX5 = 1003,
+  MLX6 = 1004,
+  MLX8 = 1005,
+};
 
 inline constexpr int kLanes = 16;             // channels in a panel: one per 32-bit lane of a cache line
 inline constexpr int kMaxStrip = 4 * kLanes;  // a strip is the panels of one task; its width suits the instruction set
@@ -20,7 +36,10 @@ inline constexpr int kSpanBlocks = 8;         // blocks multiplied while their w
 inline constexpr int kSpan = kSpanBlocks * kBlock;
 
 inline constexpr int kPageTokens = 64;
-inline constexpr int kChunkTokens = 256;  // attention is cut at fixed multiples of this position
+inline constexpr int kChunkTokens = 256;   // attention is cut at fixed multiples of this position
+inline constexpr int kBundleQueries = 48;  // queries that share one read of a chunk
+
+inline constexpr int kStateStrip = 2 * kLanes;  // columns of a delta rule's state that stay in L1 together
 
 static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -69,7 +88,8 @@ struct FormatKernels {
 };
 
 // One KV head of one layer of one sequence. In each page it holds keys as [tile][dimension][kLanes
-// positions], then values as [position][dimension, padded to kLanes].
+// positions], then values as [position][dimension, padded to kLanes]. A latent head's values are the
+// first columns of its keys, so it holds only the keys, laid out as values.
 struct CachedHead {
   uint8_t* base;  // this head in page 0
   size_t page_bytes;
@@ -82,12 +102,34 @@ struct CachedHead {
 // the sum of exp(score - highest).
 static constexpr int partial_floats(int value_dim) { return round_up(value_dim, kLanes) + kLanes; }
 
+// Those for latent heads take their queries as [key_dim][kBundleQueries], and no value to write.
 struct CacheKernels {
   void (*write)(const CachedHead&, int slot, const float* key, const float* value);
   // Query i, of queries[count][key_dim], sees the first visible[i] slots; `visible` never falls.
   // A query that sees nothing of the chunk leaves its partial undefined.
   void (*attend)(const CachedHead&, int chunk, const float* queries, const int* visible, int count, float scale,
                  float* partials);
+};
+
+// One token at one value head of a gated delta rule: S <- decay * S + key * write'.
+struct DeltaToken {
+  const float* key;
+  float* write;  // padded to kStateStrip; a new token brings its value here, and leaves what it wrote
+  float decay;
+  float strength;
+  const float* query;  // null for a token that is replayed, whose write is known
+  float* out;
+};
+
+// The state is [strip][key_dim][kStateStrip]. Only the first `settling` tokens change it.
+struct DeltaRun {
+  float* state;
+  float* spare;  // room for one strip
+  int key_dim;
+  int value_dim;
+  const DeltaToken* tokens;
+  int count;
+  int settling;
 };
 
 // Whether to tell the CPU that weights are read only once, which keeps them from flushing its caches.
@@ -98,8 +140,7 @@ struct Kernels {
   const char* name;
   const FormatKernels* formats;
   int format_count;
-  CacheKernels f16_cache;
-  CacheKernels f32_cache;
+  CacheKernels caches[2][2];  // [is it latent][is it F16]
   void (*fold_partial)(float* total, const float* next, int value_dim);
   void (*finish_partial)(const float* total, int value_dim, float* out);
   void (*rms_norm)(const float* x, const float* weight, int n, float epsilon, float* out);
@@ -110,6 +151,10 @@ struct Kernels {
   void (*store_strip)(const float* sums, int rows, int n, const float* bias, const float* residual, float* out,
                       size_t stride);
   void (*swiglu)(const float* gate, const float* up, int n, float* out);
+  void (*sigmoid_gate)(const float* gate, const float* x, int n, float* out);
+  // out = silu(sum over i of inputs[i] * taps[i]), column by column. The taps' rows are `stride` apart.
+  void (*convolve)(const float* const* inputs, const float* taps, size_t stride, int count, int n, float* out);
+  void (*delta_rule)(const DeltaRun&);
   float (*max)(const float* x, int n);
   // out = exp((x - shift) * scale); returns the sum.
   float (*exp_sum)(const float* x, int n, float shift, float scale, float* out);

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <stdexcept>
+#include <utility>
 
 namespace forerun {
 namespace {
@@ -36,6 +37,16 @@ void Program::append(std::unique_ptr<Operation> operation, std::vector<Value> in
   operations_.push_back(std::move(operation));
 }
 
+Value Program::input(int width) {
+  require(!input_, "a program has one input");
+  return *(input_ = new_value(width, kAllRows));
+}
+
+size_t Program::reserve_in_state(size_t bytes) {
+  constexpr size_t kLine = 64;
+  return std::exchange(state_bytes_, state_bytes_ + (bytes + kLine - 1) / kLine * kLine);
+}
+
 size_t Program::reserve_in_page(size_t bytes) {
   page_bytes_ += bytes;
   return page_bytes_ - bytes;
@@ -47,8 +58,8 @@ void Program::add_output(const Value& value) {
   outputs_.push_back(value);
 }
 
-void Program::finish(int pages) {
-  require(!finished_ && pages >= 0, "a program is finished once, with a number of pages");
+void Program::finish(int pages, int states) {
+  require(!finished_ && pages >= 0 && states >= 0, "a program is finished once, with a number of pages");
   finished_ = true;
   assign_slots();
   // At a stride that is a multiple of a cache's way size, a head's pages would evict each other.
@@ -56,6 +67,13 @@ void Program::finish(int pages) {
   if (page_bytes_ % (2 * kStagger) == 0) page_bytes_ += kStagger;
   pages_ = pages;
   cache_ = os::Region(page_bytes_ * pages);
+  state_slots_ = states;
+  states_ = os::Region(state_bytes_ * states);
+}
+
+void Program::copy_page(int from, int to) {
+  require(std::min(from, to) >= 0 && std::max(from, to) < pages_ && from != to, "a page is out of range");
+  std::copy_n(cache_.data() + from * page_bytes_, page_bytes_, cache_.data() + to * page_bytes_);
 }
 
 void Program::assign_slots() {
@@ -87,16 +105,27 @@ void Program::check(const std::vector<Segment>& segments) const {
     for (int32_t token : segment.tokens) require(token >= 0 && token < vocabulary_, "a token id is out of range");
     for (int32_t page : segment.pages) require(page >= 0 && page < pages_, "a page is out of range");
     for (int wanted : segment.wanted) require(wanted >= 0 && size_t(wanted) <= rows, "a segment wants rows it lacks");
+    for (int32_t token : segment.shortlist.others) require(token >= 0, "a token id is out of range");
+    if (state_bytes_ > 0) {
+      const auto [slot, settled, settles] = segment.state;
+      const int end = segment.position + int(rows);
+      require(slot >= 0 && slot < state_slots_, "a state is out of range");
+      require(0 <= settled && settled <= segment.position && segment.position - settled <= kUndoTokens &&
+                  settled <= settles && settles <= end && end - settles <= kUndoTokens,
+              "a state cannot keep that many tokens unsettled");
+    }
   }
 }
 
-void Program::run(const std::vector<Segment>& segments, const std::vector<std::span<float>>& outputs) {
+void Program::run(const std::vector<Segment>& segments, std::span<const float> input,
+                  const std::vector<std::span<float>>& outputs) {
   check(segments);
   require(outputs.size() == outputs_.size(), "each output needs an array");
   const std::lock_guard lock(pool_->owner());
   const os::FlushDenormals mode;
   std::vector<float*> buffers(values_.size());
-  const Frame frame{kernels_, *pool_, segments, buffers, cache_.data(), page_bytes_, scratch_};
+  const Frame frame{kernels_,    *pool_,         segments,     buffers, cache_.data(),
+                    page_bytes_, states_.data(), state_bytes_, scratch_};
 
   std::vector<size_t> offsets{0};
   for (const Value& slot : slots_)
@@ -108,9 +137,11 @@ void Program::run(const std::vector<Segment>& segments, const std::vector<std::s
     require(outputs[i].size() == size_t(frame.rows(outputs_[i])) * outputs_[i].width, "an output has the wrong size");
     buffers[outputs_[i].id] = outputs[i].data();
   }
+  require(input.size() == (input_ ? size_t(frame.rows(*input_)) * input_->width : 0), "the input has the wrong size");
+  if (input_) buffers[input_->id] = const_cast<float*>(input.data());  // operations write only to their results
 
   for (const auto& operation : operations_)
-    if (frame.rows(operation->results[0]) > 0) operation->run(frame);
+    if (operation->is_needed(frame)) operation->run(frame);
 }
 
 }  // namespace forerun

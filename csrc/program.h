@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -41,10 +42,16 @@ struct Frame {
   const std::vector<float*>& buffers;
   uint8_t* cache;
   size_t page_bytes;
+  uint8_t* states;
+  size_t state_bytes;
   Scratch& scratch;  // the running operation's own
 
   int rows(const Value& value) const;
   float* row(const Value& value, int index) const { return buffers[value.id] + size_t(index) * value.width; }
+
+  float* state(const Segment& segment, size_t offset) const {
+    return reinterpret_cast<float*>(states + segment.state.slot * state_bytes + offset);
+  }
 
   // Calls body(row) for each row, on several threads only if that repays a barrier.
   template <class Body>
@@ -60,6 +67,7 @@ struct Frame {
 struct Operation {
   virtual ~Operation() = default;
   virtual void run(const Frame& frame) const = 0;
+  virtual bool is_needed(const Frame& frame) const { return frame.rows(results[0]) > 0; }
 
   std::vector<Value> inputs;
   std::vector<Value> results;
@@ -72,13 +80,17 @@ class Program {
   // Recording. The functions in ops/ops.h build on these.
   Value new_value(int width, RowSet row_set);
   void append(std::unique_ptr<Operation> operation, std::vector<Value> inputs, std::vector<Value> results);
-  size_t reserve_in_page(size_t bytes);  // returns the offset
+  Value input(int width);                 // what the caller supplies for each row; a program has at most one
+  size_t reserve_in_page(size_t bytes);   // returns the offset
+  size_t reserve_in_state(size_t bytes);  // likewise, in each sequence's recurrent state
   void limit_tokens(int vocabulary) { vocabulary_ = std::min(vocabulary_, vocabulary); }
   void add_output(const Value& value);  // outputs are numbered in the order of these calls
-  void finish(int pages);
+  void finish(int pages, int states);
 
   // Runs one step. outputs[i] receives the rows wanted for output i, segment after segment.
-  void run(const std::vector<Segment>& segments, const std::vector<std::span<float>>& outputs);
+  void run(const std::vector<Segment>& segments, std::span<const float> input,
+           const std::vector<std::span<float>>& outputs);
+  void copy_page(int from, int to);
 
  private:
   void assign_slots();
@@ -89,6 +101,7 @@ class Program {
   std::vector<std::unique_ptr<Operation>> operations_;
   std::vector<Value> values_;
   std::vector<Value> outputs_;
+  std::optional<Value> input_;
   int vocabulary_ = INT32_MAX;
   bool finished_ = false;
 
@@ -101,6 +114,10 @@ class Program {
   size_t page_bytes_ = 0;
   int pages_ = 0;
   os::Region cache_;
+
+  size_t state_bytes_ = 0;
+  int state_slots_ = 0;
+  os::Region states_;
 };
 
 void require(bool condition, const char* message);  // throws std::invalid_argument

@@ -6,6 +6,23 @@
 
 namespace forerun {
 
+// The most tokens that a recurrent state can take back.
+inline constexpr int kUndoTokens = 16;
+
+// A recurrent state holds the tokens before a *settled* position for good, and a log of the later
+// ones. A pass replays the log up to its own first token, and forgets the rest.
+struct Recurrence {
+  int slot;
+  int settled;  // before the pass
+  int settles;  // after it
+};
+
+// The tokens whose logits are needed: those below `first`, and the listed ones. A first of 0 means all.
+struct Shortlist {
+  int first;
+  std::vector<int32_t> others;
+};
+
 // The new tokens of one sequence.
 struct Segment {
   std::vector<int32_t> tokens;
@@ -13,6 +30,8 @@ struct Segment {
   int cached;    // slots already filled; the tokens take the next ones
   std::vector<int32_t> pages;
   std::vector<int> wanted;  // for each output of the program: how many of the last rows it needs
+  Recurrence state{};
+  Shortlist shortlist{};
 };
 
 // Which rows a value has: every row, or those wanted for any of the outputs whose bits are set.

@@ -12,6 +12,7 @@ from hypothesis import settings
 from forerun import LLM, ModelError
 from forerun.checkpoint.source import open_checkpoint
 from forerun.jobs.convert import convert
+from support.heads import add_head
 from support.tiny import make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,11 +21,12 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """tiny(variant, **changes) is a shared model folder. Do not edit it: use `editable`."""
+    """tiny(variant, head_layers=0, **changes) is a shared model folder. Do not edit it: use `editable`."""
 
     @functools.cache
-    def make(variant="llama", **changes):
-        return make_checkpoint(tmp_path_factory.mktemp(variant), variant, **changes)
+    def make(variant="llama", head_layers=0, **changes):
+        folder = make_checkpoint(tmp_path_factory.mktemp(variant), variant, **changes)
+        return add_head(folder, variant, head_layers) if head_layers else folder
 
     return make
 

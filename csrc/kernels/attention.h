@@ -10,17 +10,18 @@
 
 namespace forerun::FORERUN_ISA {
 
-template <class Format>
+template <class Stored, bool Latent = false>
 struct HeadView {
+  using Format = Stored;
   using Element = typename Format::Element;
   const CachedHead& head;
 
-  int value_stride() const { return round_up(head.value_dim, kLanes); }
+  int value_stride() const { return round_up(Latent ? head.key_dim : head.value_dim, kLanes); }
   Element* keys(int slot) const {
     return reinterpret_cast<Element*>(head.base + head.pages[slot / kPageTokens] * head.page_bytes);
   }
   Element* values(int slot) const {
-    return keys(slot) + kPageTokens * head.key_dim + slot % kPageTokens * value_stride();
+    return keys(slot) + (Latent ? 0 : kPageTokens * head.key_dim) + slot % kPageTokens * value_stride();
   }
   // Reads a page's keys or values in order, at the pace of a product over four vectors.
   static Prefetch prefetch(const Element* page) {
@@ -53,40 +54,49 @@ inline void exponentiate(float* scores, int n, float scale, float* statistics) {
   statistics[1] = exp_sum(scores, whole, highest, scale, scores);
 }
 
+// Turns a tile of queries' scores over one chunk into their partials.
+template <class View>
+void weigh_values(const View& view, int start, float (*scores)[kChunkTokens], const int* visible, int rows, float scale,
+                  float* partials) {
+  const size_t value_stride = view.value_stride(), partial_stride = partial_floats(view.head.value_dim);
+  const int vectors = ceil_div(view.head.value_dim, kLanes);
+  const auto end_of = [&](int row) { return least(visible[row], start + kChunkTokens); };
+  const int end = end_of(rows - 1);
+  for (int row = 0; row < rows; ++row)
+    exponentiate(scores[row], end_of(row) - start, scale, partials + row * partial_stride + vectors * kLanes);
+
+  const auto add_slots = [&](int row, int count, int from, int to) {
+    for (int slot = from; slot < to;) {
+      const int page_end = round_up(slot + 1, kPageTokens), stop = least(to, page_end);
+      const auto* next = page_end < end                 ? view.values(page_end)
+                         : page_end < visible[rows - 1] ? view.keys(page_end)
+                                                        : view.values(slot);
+      multiply_floats<typename View::Format>(
+          {scores[row] + (slot - start), kChunkTokens, view.values(slot), value_stride, kLanes, stop - slot,
+           partials + row * partial_stride, partial_stride, slot > start},
+          count, vectors, view.prefetch(next));
+      slot = stop;
+    }
+  };
+  // Rows share the slots that all of them see. A zero weight would not hide the others: 0 * NaN is NaN.
+  add_slots(0, rows, start, end_of(0));
+  for (int row = 1; row < rows; ++row) add_slots(row, rows - row, end_of(row - 1), end_of(row));
+}
+
 template <class Format>
 void attend_tile(const CachedHead& head, int start, const float* queries, const int* visible, int rows, float scale,
                  float* partials) {
   const HeadView<Format> view{head};
-  const size_t key_dim = head.key_dim, value_stride = view.value_stride();
-  const size_t partial_stride = partial_floats(head.value_dim);
-  const auto end_of = [&](int row) { return least(visible[row], start + kChunkTokens); };
-  const int end = end_of(rows - 1);
+  const size_t key_dim = head.key_dim;
+  const int end = least(visible[rows - 1], start + kChunkTokens);
   alignas(kLineBytes) float scores[kFloatTileRows][kChunkTokens];
-
   for (int slot = start; slot < end; slot += kPageTokens) {
     const auto* next = slot + kPageTokens < end ? view.keys(slot + kPageTokens) : view.values(start);
     multiply_floats<Format>({queries, key_dim, view.keys(slot), kLanes, key_dim * kLanes, head.key_dim,
                              scores[0] + (slot - start), kChunkTokens, false},
                             rows, ceil_div(least(kPageTokens, end - slot), kLanes), view.prefetch(next));
   }
-  for (int row = 0; row < rows; ++row)
-    exponentiate(scores[row], end_of(row) - start, scale, partials + row * partial_stride + value_stride);
-
-  const auto weigh_values = [&](int row, int count, int from, int to) {
-    for (int slot = from; slot < to;) {
-      const int page_end = round_up(slot + 1, kPageTokens), stop = least(to, page_end);
-      const auto* next = page_end < end                 ? view.values(page_end)
-                         : page_end < visible[rows - 1] ? view.keys(page_end)
-                                                        : view.values(slot);
-      multiply_floats<Format>({scores[row] + (slot - start), kChunkTokens, view.values(slot), value_stride, kLanes,
-                               stop - slot, partials + row * partial_stride, partial_stride, slot > start},
-                              count, int(value_stride) / kLanes, view.prefetch(next));
-      slot = stop;
-    }
-  };
-  // Rows share the slots that all of them see. A zero weight would not hide the others: 0 * NaN is NaN.
-  weigh_values(0, rows, start, end_of(0));
-  for (int row = 1; row < rows; ++row) weigh_values(row, rows - row, end_of(row - 1), end_of(row));
+  weigh_values(view, start, scores, visible, rows, scale, partials);
 }
 
 template <class Format>

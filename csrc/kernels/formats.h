@@ -147,23 +147,22 @@ struct Q8_0 : Flat<8, kByteOffset> {
 
 // Header: d; dmin; a word with the top four bits of each 6-bit minimum; then for each block a byte
 // with its 6-bit scale and the minimum's low two bits.
-struct Q4_K : Quantized<4, 0, 8, 16> {
-  static constexpr WeightType kType = WeightType::Q4_K;
+template <int Bits>
+struct SixBitScales : Quantized<Bits, 0, 8, 16> {
   static constexpr bool kHasMinimum = true;
 
-  static void split(const uint8_t* file, LaneWriter header, uint8_t* codes) {
+  static void split_header(const uint8_t* file, LaneWriter header) {
     header.put(0, read_as<uint16_t>(file));
     header.put(2, read_as<uint16_t>(file + 2));
     const uint8_t* six = file + 4;
     uint32_t tops = 0;
-    for (int b = 0; b < kBlocks; ++b) {
+    for (int b = 0; b < 8; ++b) {
       const uint32_t scale = b < 4 ? six[b] & 63 : (six[b + 4] & 15) | six[b - 4] >> 6 << 4;
       const uint32_t minimum = b < 4 ? six[b + 4] & 63 : six[b + 4] >> 4 | six[b] >> 6 << 4;
       header.put(8 + b, uint8_t(scale | minimum << 6));
       tops |= minimum >> 2 << 4 * b;
     }
     header.put(4, tops);
-    for (int run = 0; run < 4; ++run) split_nibbles(file + 16 + 32 * run, 32, codes + 64 * run);
   }
 
   static F32 scale(const uint8_t* header, int block) {
@@ -174,6 +173,26 @@ struct Q4_K : Quantized<4, 0, 8, 16> {
     const I32 low = load_i8(header + (8 + block) * kLanes) >> 6 & splat_bits(3);
     const I32 top = load_bits(header + 4 * kLanes) >> 4 * block << 2 & splat_bits(60);
     return header_f16(header, 2) * to_float(low | top);
+  }
+};
+
+struct Q4_K : SixBitScales<4> {
+  static constexpr WeightType kType = WeightType::Q4_K;
+
+  static void split(const uint8_t* file, LaneWriter header, uint8_t* codes) {
+    split_header(file, header);
+    for (int run = 0; run < 4; ++run) split_nibbles(file + 16 + 32 * run, 32, codes + 64 * run);
+  }
+};
+
+struct Q5_K : SixBitScales<5> {
+  static constexpr WeightType kType = WeightType::Q5_K;
+
+  static void split(const uint8_t* __restrict file, LaneWriter header, uint8_t* __restrict codes) {
+    split_header(file, header);
+    for (int run = 0; run < 4; ++run) split_nibbles(file + 48 + 32 * run, 32, codes + 64 * run);
+    for (int block = 0; block < kBlocks; ++block)
+      for (int i = 0; i < kBlock; ++i) codes[kBlock * block + i] |= (file[16 + i] >> block & 1) << 4;
   }
 };
 
@@ -197,25 +216,66 @@ struct Q6_K : Quantized<6, 32, 8, 18> {
   }
 };
 
-// A span of another format with its codes as bytes and its scales as floats, for tall batches that
-// would otherwise decode it once for each tile. The numbers are the same, and so are the results.
-template <class Packed>
-struct Widened : Quantized<Packed::kBits, Packed::kOffset, 1, 4 * (Packed::kGroups + Packed::kHasMinimum), 8> {
-  static constexpr int kGroups = Packed::kGroups;
-  static constexpr bool kHasMinimum = Packed::kHasMinimum;
+// MLX's affine weights, code * scale + bias. A block is the f16 scale and bias, then the codes as
+// one little-endian bit stream.
+template <WeightType Type, int Bits, int Blocks = 1>
+struct Affine : Quantized<Bits, Bits == 8 ? kByteOffset : 0, Blocks, 4> {
+  static constexpr WeightType kType = Type;
+  static constexpr bool kHasMinimum = true;
+  static constexpr int kCentre = Bits == 8 ? 128 : 0;  // products take whole bytes as signed
+
+  static void split(const uint8_t* __restrict file, LaneWriter header, uint8_t* __restrict codes) {
+    header.put(0, read_as<uint16_t>(file));
+    header.put(2, read_as<uint16_t>(file + 2));
+    for (int eight = 0; eight < Blocks * kBlock / 8; ++eight) {
+      uint64_t word = 0;
+      std::memcpy(&word, file + 4 + eight * Bits, Bits);
+      UNROLLED (int i = 0; i < 8; ++i)
+        codes[8 * eight + i] = uint8_t((word >> i * Bits & ((1 << Bits) - 1)) - kCentre + Affine::kOffset);
+    }
+  }
+
+  static F32 scale(const uint8_t* header, int /*group*/) { return header_f16(header, 0); }
+  static F32 minimum(const uint8_t* header, int /*block*/) {
+    return fma(splat(-kCentre), scale(header, 0), splat(0) - header_f16(header, 2));
+  }
+};
+
+// A block is an f32 scale, then E4M3 bytes. These are floats, so activations are not quantised.
+struct Fp8Format {
+  static constexpr WeightType kType = WeightType::FP8;
+  static constexpr int kFileBytes = 4 + kBlock;
+  static constexpr int kBlockBytes = kFileBytes * kLanes;
+
+  static F32 read(const uint8_t* block, int column) {
+    const I32 bits = load_i8(block + (4 + column) * kLanes);
+    // Read as if normal, a subnormal byte gives 2^-7 plus half its value.
+    const F32 normal = as_float(((bits & splat_bits(0x7f)) << 20) + splat_bits(120 << 23));
+    const F32 magnitude = min(normal, fma(normal, splat(2), splat(-0x1p-6f)));
+    return magnitude * as_float(load_bits(block) + (bits & splat_bits(0x80000000)));
+  }
+};
+
+// Codes as bytes and scales as floats: what tall batches turn a span into, rather than decode it
+// once for each tile. The numbers are the same, and so are the results.
+template <int Bits, int Offset, int Groups, bool HasMinimum>
+struct Wide : Quantized<Bits, Offset, 1, 4 * (Groups + HasMinimum), 8> {
+  static constexpr int kGroups = Groups;
+  static constexpr bool kHasMinimum = HasMinimum;
 
   static F32 scale(const uint8_t* header, int group) { return load((const float*)header + group * kLanes); }
   static F32 minimum(const uint8_t* header, int /*block*/) { return scale(header, kGroups); }
 
+  template <class Packed>
   static void widen(const uint8_t* packed, int blocks, uint8_t* out) {
     for (int block = 0; block < blocks; ++block) {
       const uint8_t* header = packed + Packed::header_offset(block);
       const int in_unit = block % Packed::kBlocks;
-      auto* scales = (float*)(out + Widened::header_offset(block));
+      auto* scales = (float*)(out + Wide::header_offset(block));
       for (int g = 0; g < kGroups; ++g) store(scales + g * kLanes, Packed::scale(header, in_unit * kGroups + g));
       if constexpr (kHasMinimum) store(scales + kGroups * kLanes, Packed::minimum(header, in_unit));
       UNROLLED (int quad = 0; quad < 8; ++quad)
-        store_bits(out + Widened::planes_offset(block) + quad * kLineBytes,
+        store_bits(out + Wide::planes_offset(block) + quad * kLineBytes,
                    Packed::Codes::read(packed + Packed::planes_offset(block), quad));
     }
   }

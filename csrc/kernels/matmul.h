@@ -160,10 +160,28 @@ void multiply_float_strip(const PackedMatrix& matrix, int strip, const Activatio
   }
 }
 
+// Each block is expanded once, and then multiplied as floats.
+inline void multiply_fp8_strip(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows,
+                               float* sums) {
+  alignas(kLineBytes) float weights[kBlock][kStrip];
+  const uint8_t* block = matrix.data + strip * matrix.panel_bytes;
+  for (int k = 0; k < matrix.columns; k += kBlock, block += Fp8Format::kBlockBytes) {
+    Prefetch{block + kPrefetchBytes, 0, matrix.part_bytes, kHintSingleUse}
+        .request<kStripPanels, Fp8Format::kBlockBytes>();
+    for (int column = 0; column < kBlock; ++column)
+      UNROLLED (int p = 0; p < kStripPanels; ++p)
+        store(weights[column] + p * kLanes, Fp8Format::read(block + p * matrix.part_bytes, column));
+    for (int row = 0; row < rows; row += kFloatTileRows)
+      multiply_floats<F32Format>({span_of<float, kSpan>(x, k / kSpan, first_row + row) + k % kSpan, kSpan, weights[0],
+                                  kStrip, kLanes, kBlock, sums + row * kStrip, kStrip, k > 0},
+                                 least(kFloatTileRows, rows - row), kStripPanels, Prefetch::none(weights));
+  }
+}
+
 template <class Format>
 void multiply_integer_strip(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows,
                             float* sums) {
-  using Wide = Widened<Format>;
+  using Widened = Wide<Format::kBits, Format::kOffset, Format::kGroups, Format::kHasMinimum>;
   const Tiling tiles(rows, kIntegerTileRows, kSpanBlocks, Format::kBlockBytes, matrix.part_bytes);
   const int all_blocks = matrix.columns / kBlock;
   // If one tile holds the whole task, nothing is reused and it can run to the end without a pause.
@@ -181,11 +199,12 @@ void multiply_integer_strip(const PackedMatrix& matrix, int strip, const Activat
         multiply_integers<Format, Format::kBlockBytes>(product(span, matrix.part_bytes, row), count, ahead);
       });
     } else {
-      alignas(kLineBytes) uint8_t wide[kStripPanels][kSpanBlocks * Wide::kBlockBytes];
-      for (int p = 0; p < kStripPanels; ++p) Wide::widen(span + p * matrix.part_bytes, blocks, wide[p]);
+      alignas(kLineBytes) uint8_t wide[kStripPanels][kSpanBlocks * Widened::kBlockBytes];
+      for (int p = 0; p < kStripPanels; ++p)
+        Widened::template widen<Format>(span + p * matrix.part_bytes, blocks, wide[p]);
       tiles.for_each(span, [&](int row, int count, const Prefetch& ahead) {
-        multiply_integers<Wide, Format::kBlockBytes / kWidenFromTiles>(product(wide[0], sizeof wide[0], row), count,
-                                                                       ahead);
+        multiply_integers<Widened, Format::kBlockBytes / kWidenFromTiles>(product(wide[0], sizeof wide[0], row), count,
+                                                                          ahead);
       });
     }
   }

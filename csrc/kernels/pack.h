@@ -56,4 +56,20 @@ void unpack_channel(const PackedMatrix& matrix, int channel, float* out) {
   }
 }
 
+inline void pack_fp8_channel(const PackedMatrix& matrix, int channel, const uint8_t* file_row) {
+  LaneWriter out{panel_of(matrix, channel), channel % kLanes};
+  for (int k = 0; k < matrix.columns; k += kBlock) {
+    out.put(0, read_as<float>(file_row));
+    for (int i = 4; i < Fp8Format::kFileBytes; ++i) out.put(i, file_row[i]);
+    file_row += Fp8Format::kFileBytes, out.base += Fp8Format::kBlockBytes;
+  }
+}
+
+inline void unpack_fp8_channel(const PackedMatrix& matrix, int channel, float* out) {
+  const uint8_t* panel = panel_of(matrix, channel);
+  for (int k = 0; k < matrix.columns; ++k)
+    out[k] =
+        lane_of(Fp8Format::read(panel + size_t(k / kBlock) * Fp8Format::kBlockBytes, k % kBlock), channel % kLanes);
+}
+
 }  // namespace forerun::FORERUN_ISA

@@ -37,10 +37,26 @@ inline void store_strip(const float* sums, int rows, int n, const float* bias, c
     }
 }
 
+inline F32 times_sigmoid(F32 x, F32 gate) { return x / (splat(1) + exp(splat(0) - gate)); }
+
 inline void swiglu(const float* gate, const float* up, int n, float* out) {
   for (int i = 0; i < n; i += kLanes) {
     const F32 g = load_up_to(n - i, gate + i);
-    store_up_to(n - i, out + i, g / (splat(1) + exp(splat(0) - g)) * load_up_to(n - i, up + i));
+    store_up_to(n - i, out + i, times_sigmoid(g, g) * load_up_to(n - i, up + i));
+  }
+}
+
+inline void sigmoid_gate(const float* gate, const float* x, int n, float* out) {
+  for (int i = 0; i < n; i += kLanes)
+    store_up_to(n - i, out + i, times_sigmoid(load_up_to(n - i, x + i), load_up_to(n - i, gate + i)));
+}
+
+inline void convolve(const float* const* inputs, const float* taps, size_t stride, int count, int n, float* out) {
+  for (int i = 0; i < n; i += kLanes) {
+    F32 sum = splat(0);
+    for (int tap = 0; tap < count; ++tap)
+      sum = fma(load_up_to(n - i, inputs[tap] + i), load_up_to(n - i, taps + tap * stride + i), sum);
+    store_up_to(n - i, out + i, times_sigmoid(sum, sum));
   }
 }
 

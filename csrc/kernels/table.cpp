@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, into a namespace of its own.
 #include "kernels/attention.h"
+#include "kernels/delta.h"
+#include "kernels/latent_attention.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
 #include "kernels/quantize.h"
@@ -29,7 +31,15 @@ constexpr FormatKernels kFormats[] = {
     kernels_for<Q4_0>(quantize<Q4_0>),
     kernels_for<Q5_0>(quantize<Q5_0>),
     kernels_for<Q4_K>(),
+    kernels_for<Q5_K>(),
     kernels_for<Q6_K>(),
+    kernels_for<Affine<WeightType::MLX4, 4, 2>>(),
+    kernels_for<Affine<WeightType::MLX4_G32, 4>>(),
+    kernels_for<Affine<WeightType::MLX5, 5>>(),
+    kernels_for<Affine<WeightType::MLX6, 6>>(),
+    kernels_for<Affine<WeightType::MLX8, 8>>(),
+    {WeightType::FP8, kBlock, Fp8Format::kFileBytes, kStrip, pack_fp8_channel, unpack_fp8_channel, copy_row,
+     multiply_fp8_strip, nullptr},
 };
 
 }  // namespace
@@ -39,14 +49,18 @@ extern constinit const Kernels kKernels = {
     .name = FORERUN_ISA_NAME,
     .formats = kFormats,
     .format_count = sizeof kFormats / sizeof *kFormats,
-    .f16_cache = {write_slot<F16Format>, attend<F16Format>},
-    .f32_cache = {write_slot<F32Format>, attend<F32Format>},
+    .caches = {{{write_slot<F32Format>, attend<F32Format>}, {write_slot<F16Format>, attend<F16Format>}},
+               {{write_latent<F32Format>, attend_latent<F32Format>},
+                {write_latent<F16Format>, attend_latent<F16Format>}}},
     .fold_partial = fold_partial,
     .finish_partial = finish_partial,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .store_strip = store_strip,
     .swiglu = swiglu,
+    .sigmoid_gate = sigmoid_gate,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .max = max_of,
     .exp_sum = exp_sum,
 };

@@ -61,6 +61,8 @@ struct Prefetch {
   size_t stream_stride;
   bool single_use;
 
+  static Prefetch none(const void* cached) { return {static_cast<const uint8_t*>(cached), 0, 0, false}; }
+
   Prefetch from_stream(int first) const { return {next + first * stream_stride, step, stream_stride, single_use}; }
 
   template <int Streams, int Bytes>

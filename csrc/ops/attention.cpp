@@ -4,32 +4,47 @@
 namespace forerun::ops {
 namespace {
 
-// Queries that share one read of a chunk.
-constexpr int kBundleQueries = 48;
+// Rows of one KV head that one task writes to the cache.
+constexpr int kRowsPerWrite = 32;
 // With fewer bundles than this for each thread, their chunks become tasks of their own.
 constexpr int kBundlesPerThread = 4;
 
 // Consecutive queries of one KV head of one segment, numbered by row and then by query head.
 struct Bundle {
   const Segment* segment;
-  int first_row;  // of the segment, in the step
+  int first_key_row;  // of the segment, in the step
+  int first_query_row;
+  int first_slot;  // of that query row: the segment's earlier rows only leave keys and values
   int kv_head;
   int first;
   int count;
   int chunks;
 };
 
+struct Heads {
+  int count;
+  int kv_count;
+  int key_dim;
+  int value_dim;
+  bool latent;
+
+  int cached_values() const { return latent ? round_up(key_dim, kLanes) : key_dim + round_up(value_dim, kLanes); }
+};
+
 class Attention : public Operation {
  public:
-  Attention(Program& program, int heads, int kv_heads, int key_dim, int value_dim, float scale, WeightType cache_type)
-      : kv_heads_(kv_heads),
-        group_(heads / kv_heads),
-        key_dim_(key_dim),
-        value_dim_(value_dim),
+  Attention(Program& program, const Heads& heads, float scale, WeightType cache_type)
+      : kv_heads_(heads.kv_count),
+        group_(heads.count / heads.kv_count),
+        key_dim_(heads.key_dim),
+        value_dim_(heads.value_dim),
         scale_(scale),
+        latent_(heads.latent),
         half_(cache_type == WeightType::F16),
-        head_bytes_(size_t(kPageTokens) * (key_dim + round_up(value_dim, kLanes)) * (half_ ? 2 : 4)),
-        offset_(program.reserve_in_page(head_bytes_ * kv_heads)) {}
+        head_bytes_(size_t(kPageTokens) * heads.cached_values() * (half_ ? 2 : 4)),
+        offset_(program.reserve_in_page(head_bytes_ * kv_heads_)) {}
+
+  bool is_needed(const Frame&) const override { return true; }
 
   void run(const Frame& frame) const override {
     const std::vector<Bundle> bundles = make_bundles(frame);
@@ -38,8 +53,9 @@ class Attention : public Operation {
     const bool split = threads > 1 && !one_chunk && int(bundles.size()) < kBundlesPerThread * threads;
     // A bundle that is alone on its head can write its own rows, which saves a barrier.
     const bool alone = !split && bundles.size() == frame.segments.size() * kv_heads_ &&
-                       std::ranges::all_of(bundles, [](const Bundle& bundle) { return bundle.first == 0; });
-    if (!alone) frame.pool.run(int(bundles.size()), [&](int task, int) { write(frame, bundles[task]); });
+                       std::ranges::all_of(bundles, [](const Bundle& bundle) { return bundle.first == 0; }) &&
+                       frame.rows(inputs[0]) == frame.rows(inputs[1]);
+    if (!alone) write_all(frame);
     if (split) {
       attend_by_chunk(frame, bundles);
     } else {
@@ -54,60 +70,79 @@ class Attention : public Operation {
     int visible[kBundleQueries];
   };
 
-  const CacheKernels& cache_kernels(const Frame& frame) const {
-    return half_ ? frame.kernels.f16_cache : frame.kernels.f32_cache;
-  }
+  const CacheKernels& cache_kernels(const Frame& frame) const { return frame.kernels.caches[latent_][half_]; }
   size_t query_floats() const { return kBundleQueries * key_dim_; }
   size_t partials_floats(int queries) const { return size_t(queries) * partial_floats(value_dim_); }
-  int visible(const Bundle& bundle, int query) const {
-    return bundle.segment->cached + (bundle.first + query) / group_ + 1;
-  }
+  int visible(const Bundle& bundle, int query) const { return bundle.first_slot + (bundle.first + query) / group_ + 1; }
   float* place(const Frame& frame, const Value& value, const Bundle& bundle, int query, int dim) const {
     const int index = bundle.first + query;
-    return frame.row(value, bundle.first_row + index / group_) + (bundle.kv_head * group_ + index % group_) * dim;
+    return frame.row(value, bundle.first_query_row + index / group_) + (bundle.kv_head * group_ + index % group_) * dim;
   }
-  CachedHead head_of(const Frame& frame, const Bundle& bundle) const {
-    return {frame.cache + offset_ + bundle.kv_head * head_bytes_, frame.page_bytes, bundle.segment->pages.data(),
-            key_dim_, value_dim_};
+  CachedHead head_of(const Frame& frame, const Segment& segment, int kv_head) const {
+    return {frame.cache + offset_ + kv_head * head_bytes_, frame.page_bytes, segment.pages.data(), key_dim_,
+            value_dim_};
   }
 
   std::vector<Bundle> make_bundles(const Frame& frame) const {
     std::vector<Bundle> bundles;
-    int first_row = 0;
+    int key_row = 0, query_row = 0;
     for (const Segment& segment : frame.segments) {
-      const int rows = int(segment.tokens.size()), queries = rows * group_;
+      const int rows = int(segment.tokens.size()), asking = rows_of(segment, inputs[0].row_set);
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head)
-        for (int first = 0; first < queries; first += kBundleQueries) {
-          Bundle bundle{&segment, first_row, kv_head, first, std::min(kBundleQueries, queries - first), 0};
-          bundle.chunks = ceil_div(visible(bundle, bundle.count - 1), kChunkTokens);
+        for (int first = 0; first < asking * group_; first += kBundleQueries) {
+          const int count = std::min(kBundleQueries, asking * group_ - first);
+          Bundle bundle{&segment, key_row, query_row, segment.cached + rows - asking, kv_head, first, count, 0};
+          bundle.chunks = ceil_div(visible(bundle, count - 1), kChunkTokens);
           bundles.push_back(bundle);
         }
-      first_row += rows;
+      key_row += rows, query_row += asking;
     }
     return bundles;
   }
 
-  // Caches the rows whose first query is in the bundle.
-  void write(const Frame& frame, const Bundle& bundle) const {
-    const CachedHead head = head_of(frame, bundle);
-    for (int row = ceil_div(bundle.first, group_); row * group_ < bundle.first + bundle.count; ++row)
-      cache_kernels(frame).write(head, bundle.segment->cached + row,
-                                 frame.row(inputs[1], bundle.first_row + row) + bundle.kv_head * key_dim_,
-                                 frame.row(inputs[2], bundle.first_row + row) + bundle.kv_head * value_dim_);
+  // Caches the rows from `first` of a segment that starts at `key_row` of the step.
+  void write(const Frame& frame, const Segment& segment, int key_row, int kv_head, int first, int most) const {
+    const CachedHead head = head_of(frame, segment, kv_head);
+    for (int row = first; row < std::min(first + most, int(segment.tokens.size())); ++row)
+      cache_kernels(frame).write(head, segment.cached + row, frame.row(inputs[1], key_row + row) + kv_head * key_dim_,
+                                 frame.row(inputs.back(), key_row + row) + kv_head * value_dim_);
+  }
+
+  void write_all(const Frame& frame) const {
+    struct Run {
+      const Segment* segment;
+      int key_row, first;
+    };
+    std::vector<Run> runs;
+    int key_row = 0;
+    for (const Segment& segment : frame.segments) {
+      for (size_t first = 0; first < segment.tokens.size(); first += kRowsPerWrite)
+        runs.push_back({&segment, key_row, int(first)});
+      key_row += int(segment.tokens.size());
+    }
+    frame.pool.run(int(runs.size()) * kv_heads_, [&](int task, int) {
+      const Run& run = runs[task % runs.size()];
+      write(frame, *run.segment, run.key_row, task / int(runs.size()), run.first, kRowsPerWrite);
+    });
   }
 
   Queries gather(const Frame& frame, const Bundle& bundle, float* memory) const {
     Queries queries{memory, {}};
     for (int i = 0; i < bundle.count; ++i) {
-      std::copy_n(place(frame, inputs[0], bundle, i, key_dim_), key_dim_, memory + i * key_dim_);
+      const float* query = place(frame, inputs[0], bundle, i, key_dim_);
+      if (latent_) {
+        for (int d = 0; d < key_dim_; ++d) memory[d * kBundleQueries + i] = query[d];
+      } else {
+        std::copy_n(query, key_dim_, memory + i * key_dim_);
+      }
       queries.visible[i] = visible(bundle, i);
     }
     return queries;
   }
 
   void attend(const Frame& frame, const Bundle& bundle, const Queries& queries, int chunk, float* partials) const {
-    cache_kernels(frame).attend(head_of(frame, bundle), chunk, queries.values, queries.visible, bundle.count, scale_,
-                                partials);
+    cache_kernels(frame).attend(head_of(frame, *bundle.segment, bundle.kv_head), chunk, queries.values, queries.visible,
+                                bundle.count, scale_, partials);
   }
 
   void fold(const Frame& frame, const Bundle& bundle, int chunk, float* totals, const float* partials) const {
@@ -127,7 +162,7 @@ class Attention : public Operation {
     float* memory = frame.scratch.get<float>(per_thread * frame.pool.size());
     frame.pool.run(int(bundles.size()), [&](int task, int thread) {
       const Bundle& bundle = bundles[task];
-      if (write_first) write(frame, bundle);
+      if (write_first) write(frame, *bundle.segment, bundle.first_key_row, bundle.kv_head, 0, kBundleQueries);
       const Queries queries = gather(frame, bundle, memory + thread * per_thread);
       float* totals = queries.values + query_floats();
       float* partials = totals + partials_floats(kBundleQueries);
@@ -166,9 +201,18 @@ class Attention : public Operation {
 
   int kv_heads_, group_, key_dim_, value_dim_;
   float scale_;
-  bool half_;
+  bool latent_, half_;
   size_t head_bytes_, offset_;
 };
+
+Value record(Program& program, std::vector<Value> inputs, const Heads& heads, float scale, WeightType cache_type) {
+  require((inputs[1].row_set | inputs.back().row_set) == kAllRows, "attention needs the keys of every row");
+  require(scale > 0, "the attention scale must be positive");
+  require(cache_type == WeightType::F16 || cache_type == WeightType::F32, "the cache holds F16 or F32");
+  const Value out = program.new_value(heads.count * heads.value_dim, inputs[0].row_set);
+  program.append(std::make_unique<Attention>(program, heads, scale, cache_type), std::move(inputs), {out});
+  return out;
+}
 
 }  // namespace
 
@@ -176,14 +220,15 @@ Value attention(Program& program, Value queries, Value keys, Value values, int k
                 WeightType cache_type) {
   require(kv_heads > 0 && keys.width % kv_heads == 0 && values.width % kv_heads == 0 && queries.width % keys.width == 0,
           "the heads do not divide the rows");
-  require((queries.row_set | keys.row_set | values.row_set) == kAllRows, "attention needs every row");
-  require(scale > 0, "the attention scale must be positive");
-  require(cache_type == WeightType::F16 || cache_type == WeightType::F32, "the cache holds F16 or F32");
-  const int key_dim = keys.width / kv_heads, value_dim = values.width / kv_heads, heads = queries.width / key_dim;
-  const Value out = program.new_value(heads * value_dim, kAllRows);
-  program.append(std::make_unique<Attention>(program, heads, kv_heads, key_dim, value_dim, scale, cache_type),
-                 {queries, keys, values}, {out});
-  return out;
+  const int key_dim = keys.width / kv_heads;
+  const Heads heads{queries.width / key_dim, kv_heads, key_dim, values.width / kv_heads, false};
+  return record(program, {queries, keys, values}, heads, scale, cache_type);
+}
+
+Value latent_attention(Program& program, Value queries, Value keys, int value_dim, float scale, WeightType cache_type) {
+  require(queries.width % keys.width == 0 && value_dim > 0 && value_dim <= keys.width, "the heads do not fit the keys");
+  return record(program, {queries, keys}, {queries.width / keys.width, 1, keys.width, value_dim, true}, scale,
+                cache_type);
 }
 
 }  // namespace forerun::ops

@@ -31,6 +31,15 @@ struct Projection {
   std::vector<float> bias;  // empty for none
 };
 
+// As DeltaRule in backends/ops.py.
+struct DeltaRule {
+  int key_heads;
+  int key_dim;
+  std::vector<int> key_head_of;  // for each value head
+  std::vector<float> rate;
+  std::vector<float> step_bias;
+};
+
 // The table's channel for each token of the step.
 Value embed(Program&, std::shared_ptr<const Matrix> table);
 
@@ -40,20 +49,45 @@ Value rms_norm(Program&, Value x, std::vector<float> weight, float epsilon);
 // Several projections of one input in one parallel region. A residual needs exactly one.
 std::vector<Value> project(Program&, Value x, std::vector<Projection>, std::optional<Value> residual);
 
+// A projection that computes only what the segments' shortlists need. The rest is minus infinity.
+Value logits(Program&, Value x, std::shared_ptr<const Matrix> table);
+
+// Each head of x times a matrix of its own.
+Value project_heads(Program&, Value x, std::vector<std::shared_ptr<const Matrix>> matrices);
+
 // silu(gate(x)) * up(x)
 Value swiglu(Program&, Value x, Projection gate, Projection up);
 
 // residual + the weighted sum of down(silu(gate(x)) * up(x)) over the experts that each row is routed to.
 Value experts(Program&, Value x, Value router_logits, std::vector<Expert>, Routing, Value residual);
 
-// The cosines, then the sines, of each row's position times each frequency.
-Value rope_angles(Program&, std::vector<float> frequencies);
+// x * silu(gate), or x * sigmoid(gate). A sigmoid's gate may have one column for the whole row.
+Value gate(Program&, Value x, Value gate, bool silu);
 
-// Rotates as many of the first columns of each head as `angles` has.
-Value rope(Program&, Value x, Value angles, int head_dim);
+// Cuts each run of sum(widths) columns into parts of these widths, and collects the like parts.
+std::vector<Value> split(Program&, Value x, std::vector<int> widths);
+
+// The reverse: the first of `runs` equal runs of each part, then the second of each, and so on.
+Value concat(Program&, std::vector<Value> parts, int runs);
+
+// The cosines, then the sines, of each row's position times each frequency, all times `scale`.
+Value rope_angles(Program&, std::vector<float> frequencies, float scale);
+
+// Rotates as many of the first columns of each head as `angles` has. Adjacent pairs come out half that apart.
+Value rope(Program&, Value x, Value angles, int head_dim, bool adjacent);
 
 // Caches the keys and values in a part of each page that this call reserves, then attends causally.
+// The queries may be those of the last rows only.
 Value attention(Program&, Value queries, Value keys, Value values, int kv_heads, float scale, WeightType cache_type);
+
+// The same with one KV head, whose values are the first columns of its keys and are not stored again.
+Value latent_attention(Program&, Value queries, Value keys, int value_dim, float scale, WeightType cache_type);
+
+// silu of a causal convolution of each column with its own taps, which are [width][x.width], oldest first.
+Value convolve(Program&, Value x, std::vector<float> taps);
+
+// The gated delta rule, over rows of [queries, keys, values].
+Value delta_rule(Program&, Value qkv, Value step_logits, Value strength_logits, DeltaRule);
 
 // Drops the rows that none of these outputs wants.
 Value select(Program&, Value x, RowSet outputs);

@@ -1,4 +1,6 @@
 // Matrix products. A task is one strip of channels over a run of rows; the summed axis is never split.
+#include <limits>
+
 #include "ops/ops.h"
 
 namespace forerun::ops {
@@ -85,6 +87,70 @@ struct Project : Product {
   }
 };
 
+struct Logits : Product {
+  using Product::Product;
+
+  void run(const Frame& frame) const override {
+    const Value& out = results[0];
+    const std::vector<int> strips = needed_strips(frame);
+    if (int(strips.size()) < strips_of(0))
+      std::fill(frame.row(out, 0), frame.row(out, frame.rows(out)), -std::numeric_limits<float>::infinity());
+    for_each_task(frame, int(strips.size()), [&](const Task& task, const auto& multiply) {
+      alignas(64) float sums[kTaskRows * kMaxStrip];
+      multiply(0, strips[task.strip], sums);
+      const int column = strips[task.strip] * strip_width();
+      frame.kernels.store_strip(sums, task.rows, std::min(strip_width(), out.width - column), nullptr, nullptr,
+                                frame.row(out, task.first_row) + column, out.width);
+    });
+  }
+
+  std::vector<int> needed_strips(const Frame& frame) const {
+    const int width = results[0].width;
+    std::vector<uint8_t> needed(strips_of(0));
+    for (const Segment& segment : frame.segments) {
+      if (rows_of(segment, results[0].row_set) == 0) continue;
+      const auto& [first, others] = segment.shortlist;
+      std::fill_n(needed.begin(), ceil_div(first > 0 ? std::min(first, width) : width, strip_width()), 1);
+      for (int32_t token : others)
+        if (token < width) needed[token / strip_width()] = 1;
+    }
+    std::vector<int> strips;
+    strips.reserve(needed.size());
+    for (size_t strip = 0; strip < needed.size(); ++strip)
+      if (needed[strip]) strips.push_back(int(strip));
+    return strips;
+  }
+};
+
+class ProjectHeads : public Operation {
+ public:
+  explicit ProjectHeads(std::vector<std::shared_ptr<const Matrix>> matrices) : matrices_(std::move(matrices)) {}
+
+  void run(const Frame& frame) const override {
+    const Value &x = inputs[0], &out = results[0];
+    const int rows = frame.rows(x), heads = int(matrices_.size());
+    const int columns = x.width / heads, channels = out.width / heads;
+    const size_t layout_bytes = activation_bytes(kTaskRows, columns);
+    uint8_t* memory = frame.scratch.get<uint8_t>(layout_bytes * frame.pool.size());
+    frame.pool.run(heads * ceil_div(rows, kTaskRows), [&](int task, int thread) {
+      const int head = task % heads, first_row = task / heads * kTaskRows;
+      const Matrix& matrix = *matrices_[head];
+      const Activations layout{memory + thread * layout_bytes, std::min(kTaskRows, rows - first_row)};
+      for (int row = 0; row < layout.rows; ++row)
+        matrix.format().prepare_row(frame.row(x, first_row + row) + head * columns, columns, layout, row);
+      for (int strip = 0, width = matrix.format().strip; strip < matrix.strips(); ++strip) {
+        alignas(64) float sums[kTaskRows * kMaxStrip];
+        matrix.multiply(strip, layout, 0, layout.rows, sums);
+        frame.kernels.store_strip(sums, layout.rows, std::min(width, channels - strip * width), nullptr, nullptr,
+                                  frame.row(out, first_row) + head * channels + strip * width, out.width);
+      }
+    });
+  }
+
+ private:
+  std::vector<std::shared_ptr<const Matrix>> matrices_;
+};
+
 struct SwiGlu : Product {
   using Product::Product;
 
@@ -120,6 +186,22 @@ std::vector<Value> project(Program& program, Value x, std::vector<Projection> pr
   }
   program.append(std::make_unique<Project>(x, std::move(projections)), inputs, results);
   return results;
+}
+
+Value logits(Program& program, Value x, std::shared_ptr<const Matrix> table) {
+  const Value out = program.new_value(table->channels(), x.row_set);
+  program.append(std::make_unique<Logits>(x, std::vector{Projection{std::move(table), {}}}), {x}, {out});
+  return out;
+}
+
+Value project_heads(Program& program, Value x, std::vector<std::shared_ptr<const Matrix>> matrices) {
+  require(!matrices.empty(), "there is nothing to project with");
+  const int heads = int(matrices.size()), channels = matrices[0]->channels();
+  for (const auto& matrix : matrices)
+    require(matrix->columns() * heads == x.width && matrix->channels() == channels, "a matrix does not fit its head");
+  const Value out = program.new_value(heads * channels, x.row_set);
+  program.append(std::make_unique<ProjectHeads>(std::move(matrices)), {x}, {out});
+  return out;
 }
 
 Value swiglu(Program& program, Value x, Projection gate, Projection up) {

@@ -1,5 +1,6 @@
 // Operations that treat each row alone.
 #include <cmath>
+#include <numeric>
 
 #include "ops/ops.h"
 
@@ -30,6 +31,30 @@ void for_each_token(const Frame& frame, const Value& out, const Body& body) {
   });
 }
 
+// Moves columns between a whole, which is `runs` runs of one piece of each part, and its parts.
+class Regroup : public Operation {
+ public:
+  Regroup(int runs, bool splits) : runs_(runs), splits_(splits) {}
+
+  void run(const Frame& frame) const override {
+    const Value& whole = (splits_ ? inputs : results)[0];
+    frame.for_each_row(whole, [&](int row) {
+      float* joined = frame.row(whole, row);
+      for (int run = 0; run < runs_; ++run)
+        for (const Value& part : splits_ ? results : inputs) {
+          const int n = part.width / runs_;
+          float* piece = frame.row(part, row) + run * n;
+          splits_ ? std::copy_n(joined, n, piece) : std::copy_n(piece, n, joined);
+          joined += n;
+        }
+    });
+  }
+
+ private:
+  int runs_;
+  bool splits_;
+};
+
 }  // namespace
 
 Value embed(Program& program, std::shared_ptr<const Matrix> table) {
@@ -52,7 +77,43 @@ Value rms_norm(Program& program, Value x, std::vector<float> weight, float epsil
   });
 }
 
-Value rope_angles(Program& program, std::vector<float> frequencies) {
+Value gate(Program& program, Value x, Value gate, bool silu) {
+  require(gate.row_set == x.row_set && (gate.width == x.width || (gate.width == 1 && !silu)), "the gate does not fit");
+  return record(program, {x, gate}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
+    frame.for_each_row(out, [&](int row) {
+      const float* gates = frame.row(gate, row);
+      float* result = frame.row(out, row);
+      if (gate.width < x.width) {
+        std::fill_n(result, x.width, float(gates[0]));
+        gates = result;
+      }
+      (silu ? frame.kernels.swiglu : frame.kernels.sigmoid_gate)(gates, frame.row(x, row), x.width, result);
+    });
+  });
+}
+
+std::vector<Value> split(Program& program, Value x, std::vector<int> widths) {
+  const int run = std::reduce(widths.begin(), widths.end());
+  require(run > 0 && x.width % run == 0, "the parts do not divide the row");
+  std::vector<Value> parts;
+  for (int width : widths) parts.push_back(program.new_value(x.width / run * width, x.row_set));
+  program.append(std::make_unique<Regroup>(x.width / run, true), {x}, parts);
+  return parts;
+}
+
+Value concat(Program& program, std::vector<Value> parts, int runs) {
+  require(runs > 0 && !parts.empty(), "there is nothing to join");
+  int width = 0;
+  for (const Value& part : parts) {
+    require(part.width % runs == 0 && part.row_set == parts[0].row_set, "the parts do not fit together");
+    width += part.width;
+  }
+  const Value out = program.new_value(width, parts[0].row_set);
+  program.append(std::make_unique<Regroup>(runs, false), std::move(parts), {out});
+  return out;
+}
+
+Value rope_angles(Program& program, std::vector<float> frequencies, float scale) {
   const int pairs = int(frequencies.size());
   return record(program, {}, 2 * pairs, kAllRows, [=](const Frame& frame, const Value& out) {
     for_each_token(frame, out, [&](int row, const Segment& segment, size_t index) {
@@ -60,21 +121,26 @@ Value rope_angles(Program& program, std::vector<float> frequencies) {
       for (int i = 0; i < pairs; ++i) {
         // The angle is rounded to float, as it was in training.
         const double angle = float(segment.position + index) * frequencies[i];
-        angles[i] = float(std::cos(angle));
-        angles[pairs + i] = float(std::sin(angle));
+        angles[i] = float(std::cos(angle)) * scale;
+        angles[pairs + i] = float(std::sin(angle)) * scale;
       }
     });
   });
 }
 
-Value rope(Program& program, Value x, Value angles, int head_dim) {
+Value rope(Program& program, Value x, Value angles, int head_dim, bool adjacent) {
   require(angles.width <= head_dim && x.width % head_dim == 0 && angles.width % 2 == 0 && x.row_set == angles.row_set,
           "the angles do not fit the heads");
   return record(program, {x, angles}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
     frame.for_each_row(out, [&](int row) {
       if (angles.width < head_dim) std::copy_n(frame.row(x, row), x.width, frame.row(out, row));
-      for (int i = 0; i < x.width; i += head_dim)
-        frame.kernels.rotate(frame.row(x, row) + i, frame.row(angles, row), angles.width / 2, frame.row(out, row) + i);
+      const int pairs = angles.width / 2;
+      for (int i = 0; i < x.width; i += head_dim) {
+        float *head = frame.row(x, row) + i, *result = frame.row(out, row) + i;
+        for (int pair = 0; adjacent && pair < pairs; ++pair)
+          result[pair] = head[2 * pair], result[pairs + pair] = head[2 * pair + 1];
+        frame.kernels.rotate(adjacent ? result : head, frame.row(angles, row), pairs, result);
+      }
     });
   });
 }

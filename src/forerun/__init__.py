@@ -11,17 +11,25 @@ from forerun.errors import (
     NotEnoughMemoryError,
 )
 from forerun.llm import LLM
+from forerun.runner.caches import Caches, MtpCaches, MtpState
+from forerun.runner.model import BackboneOutput, Model, MtpStepOutput
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
     "ArgumentError",
+    "BackboneOutput",
+    "Caches",
     "Completion",
     "ContextLengthError",
     "ForerunError",
     "ForerunWarning",
+    "Model",
     "ModelError",
+    "MtpCaches",
+    "MtpState",
+    "MtpStepOutput",
     "NotEnoughMemoryError",
     "Stream",
     "Timings",

@@ -2,27 +2,28 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias, Unpack, cast
+from typing import Self, TypeAlias, Unpack, cast
 
 import numpy as np
 
 from forerun.backends.ops import Progress
-from forerun.checkpoint.source import parse_name
-from forerun.checkpoint.tensor import Floats
+from forerun.checkpoint.types import Floats
 from forerun.engine.engine import Engine
 from forerun.engine.generation import Generation
 from forerun.engine.request import Scoring
 from forerun.engine.results import Completion
 from forerun.engine.stream import Stream
-from forerun.errors import ArgumentError, ContextLengthError, ForerunError, ForerunWarning, NotEnoughMemoryError
+from forerun.errors import ArgumentError, ContextLengthError, ForerunError, NotEnoughMemoryError
 from forerun.options import CallOptions, ModelOptions, SpeculationOptions, check_token_ids, resolve, subset
-from forerun.runner.blueprint import Blueprint
+from forerun.runner.loaded import LoadedModel
 from forerun.runner.memory import plan_memory
-from forerun.runner.model import Model, open_backend
-from forerun.speculation.choice import choose_speculation, draft_limit, uses_draft_model
-from forerun.speculation.draft_simple import DraftSimple, check_same_tokenizer
+from forerun.runner.model import Model
+from forerun.runner.runner import open_backend
+from forerun.speculation.choice import Drafters, inherited
+from forerun.speculation.draft_mtp import DraftMtp
+from forerun.speculation.draft_simple import DraftSimple
+from forerun.speculation.loading import open_models
 from forerun.system import available_memory, format_bytes
 from forerun.text.chat import ChatTemplate, Message
 
@@ -35,25 +36,6 @@ def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
 
 
-def _open_models(model: str | os.PathLike[str], options: Mapping[str, Any]) -> list[Blueprint]:
-    """The target, then the draft model if one is used."""
-    draft = options["spec_draft_model"]
-    draft_limit(options, has_draft_model=draft is not None)
-    if drafts := uses_draft_model(options, has_draft_model=draft is not None):
-        parse_name(draft)  # a mistyped path should not wait for the target's download
-    models = [Blueprint.open(model, options["quant"])]
-    if drafts:
-        models.append(Blueprint.open(draft, options["quant"]))
-        check_same_tokenizer(*models)
-    elif draft is not None:
-        warnings.warn(
-            f"spec_type {options['spec_type']} uses no draft model, so {draft} is not loaded.",
-            ForerunWarning,
-            stacklevel=3,
-        )
-    return models
-
-
 class LLM:
     """A loaded model. Threads may share it: their calls are batched, and each gets what it would alone.
 
@@ -63,7 +45,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[ModelOptions]) -> None:
         settings = resolve(ModelOptions, options)
-        target, *drafts = _open_models(model, settings)
+        target, *drafts = open_models(model, settings)
         backend = open_backend(settings["device"], settings["threads"])
         kv_type, batch_size = settings["kv_type"], settings["batch_size"]
         plan = plan_memory([target, *drafts], kv_type, settings["ctx_size"], available_memory())
@@ -72,13 +54,15 @@ class LLM:
         self._tokenizer = target.tokenizer
         self._template = ChatTemplate(target.tokenizer, target.checkpoint.name)
         self._defaults = {**target.sampling_defaults(), **subset(SpeculationOptions, settings)}
-        self._open_engine: Engine | None = Engine(Model(target, backend, kv_type, plan.pages), batch_size)
-        self._model_drafter = None
-        if drafts:
-            draft_model = Model(drafts[0], backend, kv_type, plan.pages)
-            self._model_drafter = DraftSimple(draft_model, self._vocab_size, batch_size)
+        loaded, *draft_models = (LoadedModel(each, backend, kv_type, plan) for each in (target, *drafts))
+        self._open_engine: Engine | None = Engine(loaded, batch_size)
+        self._drafters = Drafters(
+            DraftSimple(draft_models[0], self._vocab_size, batch_size) if drafts else None,
+            DraftMtp(loaded, [*target.tokenizer.end_ids, *target.tokenizer.added]) if loaded.head else None,
+            loaded.head_finding,
+        )
 
-        speculation = choose_speculation(settings, self._model_drafter)
+        speculation = self._drafters.choose(settings)
         _log.info(
             "%s %s (%s), context %d, %s, drafter: %s",
             target.network.config.model_type,
@@ -93,6 +77,11 @@ class LLM:
     def ctx_size(self) -> int:
         """The most tokens that a prompt and its reply can have together."""
         return self._ctx_size
+
+    @property
+    def model(self) -> Model:
+        """Single passes of the backbone and of its MTP head."""
+        return Model(self._engine.model)
 
     def generate(self, prompt: Prompt, **options: Unpack[CallOptions]) -> Completion:
         """Continues a text, or a list of token ids, with no chat template."""
@@ -160,7 +149,7 @@ class LLM:
 
     def close(self) -> None:
         """Frees the model's memory and threads, as dropping the object does. Open streams still finish."""
-        self._open_engine = self._model_drafter = None
+        self._open_engine, self._drafters = None, Drafters(None, None, "")
 
     def __enter__(self) -> Self:
         return self
@@ -213,7 +202,7 @@ class LLM:
         return self._generation(self._prompt_ids(prompt), options, chat=False)
 
     def _generation(self, prompt: Iterable[object], options: CallOptions, *, chat: bool) -> Generation:
-        settings = resolve(CallOptions, self._defaults, options)
+        settings = resolve(CallOptions, inherited(self._defaults, options), options)
         check_token_ids(settings["logit_bias"] or (), self._vocab_size, "logit_bias")
         check_token_ids((stop for stop in settings["stop"] or () if isinstance(stop, int)), self._vocab_size, "stop")
         return Generation(
@@ -222,6 +211,6 @@ class LLM:
             settings,
             ctx_size=self._ctx_size,
             tokenizer=self._tokenizer,
-            speculation=choose_speculation(settings, self._model_drafter),
+            speculation=self._drafters.choose(settings),
             starts_text=chat,
         )

@@ -15,7 +15,7 @@ from typing import Annotated, Any, TypedDict, TypeVar, cast, get_type_hints
 from forerun.errors import ArgumentError
 
 QUANTS = ("q8_0", "q5_0", "q4_0", "bf16", "f16", "f32")
-SPEC_TYPES = ("auto", "none", "ngram-simple", "draft-simple")
+SPEC_TYPES = ("auto", "none", "ngram-simple", "draft-simple", "draft-mtp", "mtp")
 _MAX_COUNT = 2**31 - 1
 
 
@@ -32,7 +32,7 @@ class Option:
     default: Any = None
 
 
-def _is_whole(value: object) -> bool:
+def is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -40,9 +40,9 @@ def _whole(flags: str, help: str, low: int, high: int = _MAX_COUNT, **more: int)
     """`unset` is the value with which llama.cpp asks for the default."""
 
     def check(value: Any) -> int | None:
-        if _is_whole(value) and value == more.get("unset"):
+        if is_whole(value) and value == more.get("unset"):
             return None
-        if not (_is_whole(value) and low <= value <= high):
+        if not (is_whole(value) and low <= value <= high):
             raise _UnusableError(f"a whole number from {low}" + (" up" if high == _MAX_COUNT else f" to {high}"))
         return int(value)
 
@@ -81,7 +81,7 @@ def _check_name(value: Any) -> Any:
 
 def _check_stop(value: Any) -> list[str | int]:
     stops = list(value) if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes) else [value]
-    if not all((isinstance(stop, str) and stop) or _is_whole(stop) for stop in stops):
+    if not all((isinstance(stop, str) and stop) or is_whole(stop) for stop in stops):
         raise _UnusableError("a non-empty string, or a list of such strings and token ids")
     return [stop if isinstance(stop, str) else int(stop) for stop in stops]
 
@@ -114,6 +114,15 @@ class SpeculationOptions(TypedDict, total=False):
         float | None,
         _real("--draft-p-min --spec-draft-p-min", "A draft model stops below this confidence.", 0, 1, 0),
     ]
+    use_mtp: Annotated[
+        bool | None,
+        Option(
+            "--use-mtp/--no-use-mtp",
+            "Insist on drafting with the model's MTP head, or never use it.",
+            _check_switch,
+            bool,
+        ),
+    ]
 
 
 class LoadOptions(TypedDict, total=False):
@@ -136,7 +145,7 @@ class ModelOptions(LoadOptions, SpeculationOptions, total=False):
         str | PathLike[str] | None,
         Option(
             "--draft-model --spec-draft-model --model-draft -md",
-            "A smaller model with the same tokenizer, to draft with.",
+            "A smaller model with the same tokenizer, or an MTP head, to draft with.",
             _check_name,
         ),
     ]
@@ -201,7 +210,7 @@ def check_option(group: type, name: str, value: object) -> Any:
     try:
         return None if value is None else known[name].check(value)
     except _UnusableError as needed:
-        flag = next(flag for flag in known[name].flags.split() if flag.startswith("--"))
+        flag = next(flag for flag in known[name].flags.replace("/", " ").split() if flag.startswith("--"))
         raise ArgumentError(f"{name} ({flag}) must be {needed}, not {value!r:.80}.") from None
 
 
@@ -223,7 +232,7 @@ def subset(group: type[Group], values: Mapping[str, object]) -> Group:
 def check_token_ids(ids: Iterable[object], vocab_size: int, field: str) -> list[int]:
     checked = []
     for token in ids:
-        if not (_is_whole(token) and 0 <= cast(int, token) < vocab_size):
+        if not (is_whole(token) and 0 <= cast(int, token) < vocab_size):
             raise ArgumentError(
                 f"{field} holds {token!r:.40}, which is not a token id: this model's ids go from 0 to {vocab_size - 1}."
             )

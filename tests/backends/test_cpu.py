@@ -20,7 +20,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("quant", [None, "q4_0"])
-@pytest.mark.parametrize("variant", ["qwen3", "qwen3_moe", "glm4_moe"])
+@pytest.mark.parametrize("variant", ["qwen3", "glm4_moe", "qwen3_5_moe", "qwen3_5-odd", "deepseek_v3-odd"])
 def test_every_instruction_set_gives_the_same_logits(tiny, monkeypatch, variant, quant):
     results = set()
     for isa in _native.instruction_sets():

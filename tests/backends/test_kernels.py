@@ -1,7 +1,6 @@
 """Each kernel against NumPy or PyTorch, and every instruction set against the scalar one, bit for bit."""
 
 import itertools
-from dataclasses import dataclass
 
 import gguf
 import numpy as np
@@ -13,21 +12,14 @@ from forerun import _native
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.eager import EagerBackend
 from forerun.backends.ops import Expert, Linear, Routing, Segment
-from forerun.checkpoint.tensor import FLOAT_TYPES, Tensor, WeightType
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import FLOAT_TYPES, WeightType
 from support.gguf_files import random_weights
+from support.networks import Network, rounded_to_int8
 
 ISAS = _native.instruction_sets()
-TYPES = [WeightType(type_id) for type_id in _native.weight_types()]
+TYPES = [weight_type for weight_type in WeightType if weight_type in _native.weight_types()]
 PAGES = 48
-
-
-@dataclass
-class Network:
-    body: object
-    outputs: tuple = ("out",)
-
-    def forward(self, ops):
-        return {"out": ops.select(self.body(ops), "out")}
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +29,7 @@ def store(tmp_path_factory):
     def save(data, weight_type=WeightType.F32, shape=None):
         path = folder / str(next(names))
         data.tofile(path)
-        return Tensor(path.name, shape or data.shape, path, 0, weight_type, weight_type)
+        return Tensor.in_file(path.name, shape or data.shape, path, 0, weight_type)
 
     return save
 
@@ -57,13 +49,6 @@ def agreed_result(network, rows, **options):
     for isa, result in zip(ISAS, results, strict=True):
         assert result.tobytes() == results[-1].tobytes(), f"{isa} differs from scalar"
     return results[0]
-
-
-def rounded_to_int8(x):
-    blocks = x.reshape(len(x), -1, 32)
-    scales = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
-    inverse = np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
-    return (np.rint(blocks * inverse).astype(np.float64) * scales).reshape(x.shape)
 
 
 def check_product(store, weight_type, data, x):

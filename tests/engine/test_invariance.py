@@ -38,12 +38,12 @@ def test_a_real_models_logits_are_bit_equal_across_threads_chunks_and_neighbours
 def test_neighbours_in_a_batch_change_nothing(tiny, tiny_gguf, monkeypatch, pages):
     prompts = [random_ids(length, length) for length in (1, 300, 63, 64, 65, 250, *range(2, 36))]
     alone = LLM(tiny(), quant="q8_0", spec_type="none")
-    monkeypatch.setattr(forerun.llm, "plan_memory", lambda *_: MemoryPlan(448, pages))
+    monkeypatch.setattr(forerun.llm, "plan_memory", lambda *_: MemoryPlan(448, pages, 0))
     llm = LLM(tiny_gguf("llama", "q8_0"), spec_draft_model=tiny_gguf("llama", "q4_0"), batch_size=50, threads=3)
     replies = llm.generate_batch(prompts, **OPTIONS)
     assert [outcome(reply) for reply in replies] == [outcome(alone.generate(prompt, **OPTIONS)) for prompt in prompts]
     assert sum(reply.timings.draft_n_accepted for reply in replies) > 0
-    assert sorted(llm._engine.model.pool.free) == list(range(pages))
+    assert sorted(llm._engine.model.backbone.pool.free) == list(range(pages))
 
 
 def test_r4_threads_that_share_a_model_each_get_their_own_answer(tiny):

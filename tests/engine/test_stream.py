@@ -29,7 +29,7 @@ def test_work_is_done_only_on_demand_and_closing_cancels_the_rest(tiny):
     assert (stream.result.finish_reason, stream.result.text) == ("cancelled", first)
     next(llm.stream("dropped", **OPTIONS))
     llm.generate("another", max_tokens=1)
-    assert len(llm._engine.model.pool.free) == llm._engine.model.pool.size
+    assert len(llm._engine.model.backbone.pool.free) == llm._engine.model.backbone.pool.size
 
 
 def test_progress_follows_the_prompt_and_another_thread_can_cancel_it(tiny):
@@ -57,8 +57,10 @@ def test_one_requests_failure_touches_no_other(llm):
         next(failing)
 
 
-def test_ctrl_c_at_any_call_leaves_the_engine_whole(tiny):
-    llm = LLM(tiny(), spec_draft_model=tiny(seed=1), threads=1)
+@pytest.mark.parametrize(("variant", "head_layers"), [("llama", 0), ("qwen3_5", 0), ("qwen3_5", 2)])
+def test_ctrl_c_at_any_call_leaves_the_engine_whole(tiny, variant, head_layers):
+    draft_model = None if head_layers else tiny(variant, seed=1)
+    llm = LLM(tiny(variant, head_layers), spec_draft_model=draft_model, spec_n_max=3, threads=1)
     options, prompt = OPTIONS | {"max_tokens": 6}, random_ids(62)
     expected = outcome(llm.generate(prompt, **options))
 
@@ -89,5 +91,7 @@ def test_ctrl_c_at_any_call_leaves_the_engine_whole(tiny):
         assert outcome(bystander.result) == expected
     assert count > 300
     llm.generate(prompt, **options)
-    for pool in (llm._engine.model.pool, llm._model_drafter._model.pool):
-        assert sorted(pool.free) == list(range(pool.size))
+    model = llm._engine.model
+    for runner in (model.backbone, *(model.head or [llm._drafters.draft_model._model.backbone])):
+        assert sorted(runner.pool.free) == list(range(runner.pool.size))
+        assert sorted(runner.pool.free_states) == list(range(64 * runner.pool.recurrent))

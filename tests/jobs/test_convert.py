@@ -3,18 +3,42 @@ import shutil
 import numpy as np
 import pytest
 
-from forerun import LLM, ArgumentError
+from forerun import LLM, ArgumentError, ModelError
 from forerun.jobs.convert import convert
+from support.heads import HEADED
 from support.tiny import VARIANTS, random_ids
 
 IDS = random_ids(80)
+INEXPRESSIBLE = ("qwen3_5-odd", "deepseek_v3-odd")
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name not in INEXPRESSIBLE])
 def test_a_converted_file_gives_the_folders_logits(tiny, tiny_gguf, variant):
     for quant in (None, "f16") if variant == "llama-odd" else (None, "bf16", "q4_0"):
         expected = LLM(tiny(variant), quant=quant).logits(IDS)
-        np.testing.assert_array_equal(LLM(tiny_gguf(variant, quant)).logits(IDS), expected)
+        logits = LLM(tiny_gguf(variant, quant)).logits(IDS)
+        if variant.startswith("qwen3_5"):  # GGUF reorders the value heads, and with them a sum and its blocks
+            assert np.median(np.abs(logits - expected)) < (0.5 if quant == "q4_0" else 1e-3) * expected.std()
+        else:
+            np.testing.assert_array_equal(logits, expected)
+
+
+@pytest.mark.parametrize("variant", HEADED)
+def test_heads_are_converted_too_and_survive_a_second_conversion(tiny, tiny_gguf, tmp_path, variant):
+    def head_logits(path):
+        model = LLM(path, kv_type="f32").model
+        hidden = model.forward_hidden(IDS, model.new_caches()).hidden
+        return [model.forward_mtp(IDS[1:], hidden[:-1], model.new_mtp_caches(), layer).logits for layer in range(2)]
+
+    convert(converted := tiny_gguf(variant, head_layers=2), tmp_path / "again.gguf")
+    np.testing.assert_allclose(head_logits(converted), head_logits(tiny(variant, head_layers=2)), atol=1e-4)
+    np.testing.assert_array_equal(head_logits(tmp_path / "again.gguf"), head_logits(converted))
+
+
+@pytest.mark.parametrize("variant", INEXPRESSIBLE)
+def test_what_gguf_cannot_say_is_not_converted(tiny_gguf, variant):
+    with pytest.raises(ModelError, match="which GGUF cannot say"):
+        tiny_gguf(variant)
 
 
 def test_a_gguf_file_can_be_quantised_again(tiny_gguf, tmp_path):

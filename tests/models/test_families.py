@@ -64,7 +64,10 @@ def test_smollm2_matches_transformers(smollm):
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"sliding_window": 128}, "sliding_window = 128"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "'yarn'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "'longrope'"),
+        ({"model_type": "glm_moe_dsa"}, "'glm_moe_dsa'.*indexer"),
+        ({"model_type": "longcat_flash"}, "'longcat_flash'.*identity experts"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "'dynamic'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
@@ -91,8 +94,9 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(editable, changes, me
         ({"llama.attention.sliding_window": 64}, "llama.attention.sliding_window"),
         ({"llama.attention.causal": False}, "llama.attention.causal"),
         ({"llama.rope.dimension_count": 8}, "partial_rotary_factor = 0.5"),
-        ({"llama.rope.scaling.type": "yarn"}, "'yarn'"),
-        ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv as a list"),
+        ({"llama.rope.scaling.type": "longrope"}, "'longrope'"),
+        ({"general.architecture": "glm-dsa"}, "'glm_moe_dsa'"),
+        ({"llama.attention.head_count_kv": [2, 1]}, r"head_count_kv must be the same in every layer, not \[2, 1\]"),
     ],
 )
 def test_gguf_keys_that_we_cannot_honour_are_refused_by_name(tiny_gguf, tmp_path, keys, message):

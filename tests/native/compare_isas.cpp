@@ -23,6 +23,9 @@ std::shared_ptr<Matrix> random_matrix(Arena& arena, const Kernels& kernels, cons
       bytes[block + offset] = (bytes[block + offset] & 0x81) | exponent;
     };
     switch (format.type) {
+      case WeightType::FP8:
+        shrink(3, 0x38);
+        break;
       case WeightType::F32:
         shrink(3, 0x3c);
         break;
@@ -33,6 +36,12 @@ std::shared_ptr<Matrix> random_matrix(Arena& arena, const Kernels& kernels, cons
         shrink(209, 0);
         break;
       case WeightType::Q4_K:
+      case WeightType::Q5_K:
+      case WeightType::MLX4:
+      case WeightType::MLX4_G32:
+      case WeightType::MLX5:
+      case WeightType::MLX6:
+      case WeightType::MLX8:
         shrink(1, 0x04), shrink(3, 0x08);
         break;
       default:
@@ -53,21 +62,28 @@ std::vector<float> run_layer(const Kernels& kernels, const FormatKernels& format
   Program program(kernels, std::make_shared<ThreadPool>(2));
   const Value x = ops::rms_norm(program, ops::embed(program, weights(kTokens).matrix), std::vector(kWidth, 1.f), 1e-6f);
   const auto qkv = ops::project(program, x, {weights(kWidth), weights(64), weights(64)}, {});
-  const Value angles = ops::rope_angles(program, std::vector(16, 0.1f));
-  const Value queries = ops::rope(program, qkv[0], angles, 32);
-  const Value mixed = ops::attention(program, queries, qkv[1], qkv[2], 2, 0.2f, cache_type);
+  const Value angles = ops::rope_angles(program, std::vector(16, 0.1f), 1);
+  const Value queries = ops::rope(program, qkv[0], angles, 32, false);
+  const Value attended = ops::attention(program, queries, qkv[1], qkv[2], 2, 0.2f, cache_type);
+  const Value latent = ops::latent_attention(program, queries, qkv[1], 32, 0.2f, cache_type);
+  const auto gates = ops::project(program, x, {weights(4), weights(4)}, {});
+  const Value recalled =
+      ops::delta_rule(program, ops::convolve(program, qkv[0], std::vector(4 * kWidth, 0.3f)), gates[0], gates[1],
+                      {2, 32, {0, 1, 0, 1}, std::vector(4, -0.1f), std::vector(4, 0.5f)});
+  const Value mixed = ops::gate(program, attended, ops::concat(program, {latent, recalled}, 4), false);
   const ops::Projection gate = weights(83);
   const Value out = ops::swiglu(program, ops::select(program, mixed, 1), gate, weights(83));
   program.add_output(out);
-  program.finish(5);
+  program.finish(5, 1);
 
   std::vector<float> results(kTokens * out.width);
   int done = 0;
   for (int rows : {1, 2, 3, 4, 5, 11, 229, 45}) {
     std::vector<int32_t> tokens(rows);
     std::iota(tokens.begin(), tokens.end(), done);
-    program.run({{tokens, done, done, {3, 1, 4, 0, 2}, {rows}}},
-                {std::span(results).subspan(done * out.width, rows * out.width)});
+    program.run(
+        {{tokens, done, done, {3, 1, 4, 0, 2}, {rows}, {0, std::max(0, done - 2), std::max(0, done + rows - 2)}}}, {},
+        {std::span(results).subspan(done * out.width, rows * out.width)});
     done += rows;
   }
   return results;

@@ -38,7 +38,7 @@ def test_auto_copies_from_the_text_without_a_draft_model(tiny):
 
 def test_a_draft_model_reads_each_token_once_and_shares_the_targets_noise(tiny, monkeypatch):
     llm = LLM(tiny(), spec_draft_model=tiny(), batch_size=16)
-    model, fed = llm._model_drafter._model, []
+    model, fed = llm._drafters.draft_model._model.backbone, []
     forward = model.forward
     monkeypatch.setattr(
         model, "forward", lambda feeds: fed.extend(t for f in feeds for t in f.tokens) or forward(feeds)
@@ -104,7 +104,7 @@ def test_a_draft_model_reads_the_prompt_in_step_with_the_target(tiny):
     llm, read = LLM(tiny(), spec_draft_model=tiny(), batch_size=40), []
 
     def note(done, total):
-        read.append(sum(sequence.cache.length for sequence in llm._model_drafter._sequences.values()))
+        read.append(sum(sequence.cache.length for sequence in llm._drafters.draft_model._sequences.values()))
 
     list(llm.stream(random_ids(100), max_tokens=5, ignore_eos=True, on_prompt_progress=note))
     assert read == [0, 40, 80, 100]

@@ -12,6 +12,7 @@ from scipy import stats
 from forerun import LLM
 from forerun.jobs.convert import convert
 from forerun.speculation import choice
+from forerun.speculation.protocol import Drafter
 from support.gguf_files import random_weights, rewrite
 from support.tiny import VOCAB_SIZE, edit_json, outcome, random_ids
 
@@ -74,7 +75,7 @@ def test_s2_every_weight_type_and_depth(tiny_gguf, tmp_path, weights, sampling):
         assert reply.timings.draft_n_accepted > 0
 
 
-class Saboteur:
+class Saboteur(Drafter):
     """Knows the true reply, and spoils it at random."""
 
     default_length = 9
@@ -87,8 +88,10 @@ class Saboteur:
         honest = [self.text[start : start + self.random.randrange(12)] for start in starts]
         return [[t if self.random.random() < 0.8 else self.random.randrange(VOCAB_SIZE) for t in d] for d in honest]
 
-    def release(self, key):
-        pass
+
+@pytest.fixture(scope="module", params=["llama", "qwen3_5"])
+def dense_or_hybrid(tiny, request):
+    return LLM(tiny(request.param), spec_type="none", spec_n_max=20)
 
 
 @settings(max_examples=60)
@@ -105,10 +108,11 @@ class Saboteur:
         },
     ),
 )
-def test_any_drafts_at_all(llm, seed, options):
+def test_any_drafts_at_all(dense_or_hybrid, seed, options):
+    llm = dense_or_hybrid
     plain = llm.generate(PROMPT, seed=seed, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(choice._NGRAM_DRAFTERS, "auto", Saboteur(PROMPT + plain.token_ids + [0] * 12, seed))
+        patch.setattr(choice, "_SHORT_NGRAMS", Saboteur(PROMPT + plain.token_ids + [0] * 12, seed))
         assert outcome(llm.generate(PROMPT, seed=seed, spec_type="auto", **options)) == outcome(plain)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 # Where the f16 scales are in a block. Any other byte may have any value.
-_SCALE_OFFSETS = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,)}
+_SCALE_OFFSETS = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,), Type.Q2_K: (80, 82)}
 
 
 def random_weights(weight_type, channels, columns, rng, *, fill=None, scale=None):
@@ -23,8 +23,11 @@ def random_weights(weight_type, channels, columns, rng, *, fill=None, scale=None
     return blocks.reshape(channels, -1)
 
 
-def rewrite(source, out, *, keys=None, retype=None, **writer_options):
-    """Copies a file, with changed keys (None drops one) and retype(name, floats) -> (type, data) or None."""
+def rewrite(source, out, *, keys=None, retype=None, edit=None, **writer_options):
+    """Copies a file, with changed keys (None drops one) and retype(name, floats) -> (type, data) or None.
+
+    edit(tensors) changes the dictionary of an F32 file's arrays in place.
+    """
     reader = gguf.GGUFReader(source)
     fields = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
     keys = dict(keys or {})
@@ -36,7 +39,11 @@ def rewrite(source, out, *, keys=None, retype=None, **writer_options):
     for name, value in keys.items():
         if value is not None:
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
+    if edit:
+        edit(arrays := {tensor.name: tensor.data for tensor in reader.tensors})
+        for name, array in arrays.items():
+            writer.add_tensor(name, array)
+    for tensor in () if edit else reader.tensors:
         changed = retype(tensor.name, tensor.data) if retype and tensor.data.ndim == 2 else None
         weight_type, data = changed or (tensor.tensor_type, tensor.data)
         writer.add_tensor(tensor.name, data, raw_dtype=weight_type)

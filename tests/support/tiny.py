@@ -17,6 +17,40 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
+_GROUPED_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+    },
+}
+_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 64}
 # name: (model type, tokenizer style, settings)
 VARIANTS = {
     "llama": ("llama", "smollm", {"tie_word_embeddings": True}),
@@ -38,23 +72,77 @@ VARIANTS = {
         "qwen",
         {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True},
     ),
+    "qwen3-yarn": ("qwen3", "qwen", {"head_dim": 32, "rope_parameters": _YARN}),
+    "qwen3_5": ("qwen3_5_text", "qwen", {**_HYBRID, "tie_word_embeddings": True}),
+    "qwen3_5-odd": (
+        "qwen3_5_text",
+        "qwen",
+        {**_HYBRID, "linear_key_head_dim": 12, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 2},
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe",
+        "qwen",
+        {
+            **_HYBRID,
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "shared_expert_intermediate_size": 128,
+        },
+    ),
     "glm4_moe": (
         "glm4_moe",
         "llama3",
+        {**_GROUPED_EXPERTS, "attention_bias": True, "use_qk_norm": True, "head_dim": 32},
+    ),
+    "glm4v_moe": (
+        "glm4v_moe",
+        "llama3",
         {
-            "n_routed_experts": 12,
-            "num_experts_per_tok": 3,
-            "moe_intermediate_size": 32,
-            "n_shared_experts": 2,
-            "n_group": 4,
-            "topk_group": 2,
-            "routed_scaling_factor": 2.5,
-            "attention_bias": True,
-            "use_qk_norm": True,
+            **_GROUPED_EXPERTS,
             "head_dim": 32,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "partial_rotary_factor": 0.5,
+                "mrope_section": [2, 3, 3],
+            },
         },
     ),
+    "solar_open": ("solar_open", "qwen", {**_GROUPED_EXPERTS, "head_dim": 32, "rope_parameters": _YARN}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        "qwen",
+        {
+            **_GROUPED_EXPERTS,
+            **_LATENT,
+            "first_k_dense_replace": 1,
+            "rope_parameters": {**_YARN, "mscale": 0.7, "mscale_all_dim": 0.7},
+        },
+    ),
+    "deepseek_v3-odd": (
+        "deepseek_v3",
+        "qwen",
+        {
+            **_GROUPED_EXPERTS,
+            **_LATENT,
+            "first_k_dense_replace": 0,
+            "q_lora_rank": None,
+            "kv_lora_rank": 300,
+            "rope_interleave": False,
+            "attention_bias": True,
+            "rope_parameters": _YARN,
+        },
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", "llama3", {**_GROUPED_EXPERTS, **_LATENT, "v_head_dim": 48}),
+    "youtu": ("youtu", "llama3", _LATENT),
 }
+MULTIMODAL = ("qwen3_5_moe", "glm4v_moe")
+
+
+def _model_class(config):
+    multimodal = config.model_type in MULTIMODAL
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
 
 
 def make_checkpoint(folder, variant, *, seed=0, dtype=torch.float32, max_shard_size="1GB", **overrides):
@@ -70,20 +158,28 @@ def make_checkpoint(folder, variant, *, seed=0, dtype=torch.float32, max_shard_s
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(sizes | settings | overrides)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    settings = json.loads(json.dumps(sizes | settings | overrides))
+    if model_type in MULTIMODAL:
+        settings = {"text_config": settings, "vision_config": dict(_VISION)}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = _model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         # Default norms and biases are ones and zeros, under which a mistake would not show.
         for name, weight in model.named_parameters():
             if "norm" in name:
                 weight.uniform_(0.4, 1.6, generator=generator)
+                weight -= int(model_type.startswith("qwen3_5") and "linear_attn" not in name)
+            elif name.endswith("A_log"):
+                weight.uniform_(-4, 1, generator=generator)  # some heads remember for long
             else:
                 weight.normal_(0, 1.5 * weight.shape[-1] ** -0.5, generator=generator)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2, generator=generator)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    # Released Qwen3.5 checkpoints stack their experts, as transformers does in memory.
+    stacked = model_type == "qwen3_5_moe"
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=not stacked)
     (folder / "tokenizer.json").write_text(byte_level_json(style), encoding="utf-8")
     tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[2], "chat_template": CHATML}
     if style == "llama3":
@@ -97,7 +193,7 @@ def edit_json(path, **changes):
 
 
 def reference_model(source):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    return _model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=torch.float32)
 
 
 def reference_logits(source, ids):

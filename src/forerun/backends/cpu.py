@@ -1,16 +1,19 @@
 """Records a network's operations once; native code then replays them in one call for each step."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from forerun import _native
 from forerun._native import Value
-from forerun.backends.ops import Expert, Linear, Network, Routing, Segment
-from forerun.checkpoint.tensor import Floats, Tensor, WeightType
+from forerun.backends.ops import DeltaRule, Expert, Linear, Network, Routing, Segment
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import Floats, WeightType
 from forerun.errors import ArgumentError
+
+_NO_FLOATS: Floats = np.empty(0, np.float32)
 
 
 def instruction_set() -> str:
@@ -25,20 +28,18 @@ def instruction_set() -> str:
 class _Recorder:
     """Implements Ops. Matrices are only allocated here, and filled once all are known."""
 
-    def __init__(self, program: _native.Program, isa: str, outputs: Sequence[str], kv_type: str) -> None:
-        self._program, self._isa, self._outputs = program, isa, outputs
+    def __init__(
+        self, program: _native.Program, matrix: Callable[[Tensor], _native.Matrix], outputs: Sequence[str], kv_type: str
+    ) -> None:
+        self._program, self._matrix, self._outputs = program, matrix, outputs
         self._kv_type = WeightType[kv_type.upper()]
-        self._arena = _native.Arena()
-        self.matrices: dict[Tensor, _native.Matrix] = {}
-
-    def _matrix(self, tensor: Tensor) -> _native.Matrix:
-        if tensor not in self.matrices:
-            self.matrices[tensor] = _native.Matrix(self._arena, self._isa, tensor.type, *tensor.shape)
-        return self.matrices[tensor]
 
     def _projection(self, layer: Linear) -> _native.Projection:
-        bias = layer.bias.floats() if layer.bias else np.empty(0, np.float32)
+        bias = layer.bias.floats() if layer.bias else _NO_FLOATS
         return _native.Projection(self._matrix(layer.weight), bias)
+
+    def input(self, width: int) -> Value:
+        return self._program.input(width)
 
     def embed(self, table: Tensor) -> Value:
         return self._program.embed(self._matrix(table))
@@ -51,6 +52,12 @@ class _Recorder:
 
     def linears(self, x: Value, *layers: Linear) -> Sequence[Value]:
         return self._program.project(x, [self._projection(layer) for layer in layers], None)
+
+    def logits(self, x: Value, table: Tensor) -> Value:
+        return self._program.logits(x, self._matrix(table))
+
+    def linear_by_head(self, x: Value, weights: Tensor) -> Value:
+        return self._program.project_heads(x, [self._matrix(matrix) for matrix in weights.unstacked()])
 
     def swiglu(self, x: Value, gate: Linear, up: Linear) -> Value:
         return self._program.swiglu(x, self._projection(gate), self._projection(up))
@@ -65,14 +72,34 @@ class _Recorder:
         packed = [_native.Expert(*map(self._matrix, expert)) for expert in experts]
         return self._program.experts(x, router_logits, packed, rule, residual)
 
-    def rope_angles(self, frequencies: Floats) -> Value:
-        return self._program.rope_angles(frequencies)
+    def gate(self, x: Value, gate: Value, *, silu: bool = False) -> Value:
+        return self._program.gate(x, gate, silu)
 
-    def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
-        return self._program.rope(x, angles, head_dim)
+    def split(self, x: Value, *widths: int) -> Sequence[Value]:
+        return self._program.split(x, widths)
+
+    def concat(self, *parts: Value, runs: int = 1) -> Value:
+        return self._program.concat(parts, runs)
+
+    def rope_angles(self, frequencies: Floats, scale: float = 1) -> Value:
+        return self._program.rope_angles(frequencies, scale)
+
+    def rope(self, x: Value, angles: Value, head_dim: int, *, adjacent: bool = False) -> Value:
+        return self._program.rope(x, angles, head_dim, adjacent)
 
     def attention(self, queries: Value, keys: Value, values: Value, kv_heads: int, scale: float) -> Value:
         return self._program.attention(queries, keys, values, kv_heads, scale, self._kv_type)
+
+    def latent_attention(self, queries: Value, keys: Value, value_dim: int, scale: float) -> Value:
+        return self._program.latent_attention(queries, keys, value_dim, scale, self._kv_type)
+
+    def convolve(self, x: Value, taps: Tensor) -> Value:
+        return self._program.convolve(x, np.ascontiguousarray(taps.floats().T))
+
+    def delta_rule(self, qkv: Value, step_logits: Value, strength_logits: Value, rule: DeltaRule) -> Value:
+        rate, step_bias = rule.rate.floats().tolist(), rule.step_bias.floats().tolist()
+        described = _native.DeltaRule(rule.key_heads, rule.key_dim, rule.key_head_of, rate, step_bias)
+        return self._program.delta_rule(qkv, step_logits, strength_logits, described)
 
     def select(self, x: Value, *outputs: str) -> Value:
         return self._program.select(x, sum(1 << self._outputs.index(name) for name in outputs))
@@ -82,21 +109,27 @@ class CpuProgram:
     def __init__(self, program: _native.Program, widths: Mapping[str, int]) -> None:
         self._program, self._widths = program, widths
 
+    def copy_page(self, source: int, destination: int) -> None:
+        self._program.copy_page(source, destination)
+
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         outputs = {
             name: np.empty((sum(segment.wanted.get(name, 0) for segment in segments), width), np.float32)
             for name, width in self._widths.items()
         }
         described = [
-            _native.Segment(tokens, position, cached, pages, [wanted.get(name, 0) for name in outputs])
-            for tokens, position, cached, pages, wanted in segments
+            _native.Segment(
+                tokens, position, cached, pages, [wanted.get(name, 0) for name in outputs], state, shortlist
+            )
+            for tokens, position, cached, pages, wanted, state, shortlist, _ in segments
         ]
-        self._program.run(described, list(outputs.values()))
+        features = [segment.features for segment in segments if segment.features is not None]
+        self._program.run(described, np.concatenate(features) if features else _NO_FLOATS, list(outputs.values()))
         return outputs
 
 
 class CpuBackend:
-    """Its programs, such as a target's and a drafter's, take turns on one thread pool."""
+    """Its programs, such as a target's and a drafter's, take turns on one thread pool and share their matrices."""
 
     def __init__(self, threads: int) -> None:
         self._isa, self._threads = instruction_set(), threads
@@ -104,16 +137,25 @@ class CpuBackend:
             self._pool = _native.ThreadPool(threads)
         except RuntimeError as error:
             raise ArgumentError(f"Cannot start {threads} threads ({error}). Set threads (-t) lower.") from None
+        self._arena = _native.Arena()
+        self._matrices: dict[Tensor, _native.Matrix] = {}
         self.description = f"{self._isa} kernels, {threads} thread{'s' * (threads > 1)}"
 
-    def load(self, network: Network, kv_type: str, pages: int) -> CpuProgram:
+    def load(self, network: Network, kv_type: str, pages: int, states: int = 0) -> CpuProgram:
+        new: dict[Tensor, _native.Matrix] = {}
+
+        def matrix(tensor: Tensor) -> _native.Matrix:
+            if tensor not in self._matrices and tensor not in new:
+                new[tensor] = _native.Matrix(self._arena, self._isa, tensor.type, *tensor.shape)
+            return self._matrices.get(tensor) or new[tensor]
+
         program = _native.Program(self._isa, self._pool)
-        recorder = _Recorder(program, self._isa, network.outputs, kv_type)
-        values = network.forward(recorder)
+        values = network.forward(_Recorder(program, matrix, network.outputs, kv_type))
         for name in network.outputs:
             program.add_output(values[name])
-        program.finish(pages)
-        self._fill(recorder.matrices)
+        program.finish(pages, states)
+        self._fill(new)
+        self._matrices |= new
         return CpuProgram(program, {name: values[name].width for name in network.outputs})
 
     def _fill(self, matrices: Mapping[Tensor, _native.Matrix]) -> None:

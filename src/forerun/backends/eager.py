@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from forerun.backends.ops import PAGE_TOKENS, Expert, Linear, Network, Routing, Segment
-from forerun.checkpoint.tensor import Floats, Tensor
+from forerun.backends.ops import PAGE_TOKENS, DeltaRule, Expert, Linear, Network, Routing, Segment
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import Floats
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,17 @@ class _Step:
         segments: Sequence[Segment],
         weight: Callable[[Tensor], torch.Tensor],
         slots: dict[tuple[int, int], torch.Tensor],
+        states: dict[tuple[int, int], dict[int, torch.Tensor]],
         kv_dtype: torch.dtype,
     ) -> None:
         self._segments, self._weight, self._slots, self._kv_dtype = segments, weight, slots, kv_dtype
         self._counts = tuple(len(segment.tokens) for segment in segments)
-        self._attention_calls = 0
+        self._states = states
+        self._attention_calls = self._recurrent_calls = 0
+
+    def input(self, width: int) -> _Rows:
+        features = [segment.features for segment in self._segments if segment.features is not None]
+        return _Rows(torch.tensor(np.concatenate(features)), self._counts)
 
     def embed(self, table: Tensor) -> _Rows:
         tokens = [token for segment in self._segments for token in segment.tokens]
@@ -45,6 +53,13 @@ class _Step:
 
     def linears(self, x: _Rows, *layers: Linear) -> Sequence[_Rows]:
         return [self.linear(x, layer) for layer in layers]
+
+    def logits(self, x: _Rows, table: Tensor) -> _Rows:
+        return self.linear(x, Linear(table))
+
+    def linear_by_head(self, x: _Rows, weights: Tensor) -> _Rows:
+        heads = x.data.unflatten(1, (weights.shape[0], -1))
+        return replace(x, data=torch.einsum("rhi,hoi->rho", heads, self._weight(weights)).flatten(1))
 
     def swiglu(self, x: _Rows, gate: Linear, up: Linear) -> _Rows:
         return replace(x, data=functional.silu(self.linear(x, gate).data) * self.linear(x, up).data)
@@ -74,15 +89,29 @@ class _Step:
             weights / (weights.sum(1, keepdim=True) + 1e-20) if routing.normalize else weights
         )
 
-    def rope_angles(self, frequencies: Floats) -> _Rows:
+    def gate(self, x: _Rows, gate: _Rows, *, silu: bool = False) -> _Rows:
+        return replace(x, data=x.data * (functional.silu(gate.data) if silu else gate.data.sigmoid()))
+
+    def split(self, x: _Rows, *widths: int) -> Sequence[_Rows]:
+        parts = x.data.unflatten(1, (-1, sum(widths))).split(list(widths), dim=2)
+        return [replace(x, data=part.flatten(1)) for part in parts]
+
+    def concat(self, *parts: _Rows, runs: int = 1) -> _Rows:
+        return replace(
+            parts[0], data=torch.cat([part.data.unflatten(1, (runs, -1)) for part in parts], dim=2).flatten(1)
+        )
+
+    def rope_angles(self, frequencies: Floats, scale: float = 1) -> _Rows:
         positions = [segment.position + i for segment in self._segments for i in range(len(segment.tokens))]
         angles = torch.outer(torch.tensor(positions, dtype=torch.float32), torch.tensor(frequencies))
-        return _Rows(torch.cat([angles.cos(), angles.sin()], dim=1), self._counts)
+        return _Rows(scale * torch.cat([angles.cos(), angles.sin()], dim=1), self._counts)
 
-    def rope(self, x: _Rows, angles: _Rows, head_dim: int) -> _Rows:
+    def rope(self, x: _Rows, angles: _Rows, head_dim: int, *, adjacent: bool = False) -> _Rows:
         cos, sin = angles.data[:, None].chunk(2, dim=2)
         pairs = cos.shape[2]
         a, b, rest = x.data.unflatten(1, (-1, head_dim)).tensor_split([pairs, 2 * pairs], dim=2)
+        if adjacent:
+            a, b = torch.cat([a, b], dim=2).unflatten(2, (pairs, 2)).unbind(3)
         return replace(x, data=torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1))
 
     def attention(self, queries: _Rows, keys: _Rows, values: _Rows, kv_heads: int, scale: float) -> _Rows:
@@ -90,14 +119,17 @@ class _Step:
         key_width = keys.data.shape[1]
         new_slots = torch.cat([keys.data, values.data], dim=1).split(list(self._counts))
         outputs = []
-        for segment, q, new in zip(self._segments, queries.data.split(list(self._counts)), new_slots, strict=True):
+        for segment, q, new in zip(self._segments, queries.data.split(list(queries.counts)), new_slots, strict=True):
             slots = self._extend_cache(segment, new)
             k, v = (part.unflatten(1, (kv_heads, -1)) for part in (slots[:, :key_width], slots[:, key_width:]))
+            visible = torch.ones(len(q), len(slots), dtype=torch.bool).tril(len(slots) - len(q))
             q, k, v = (part.transpose(0, 1) for part in (q.unflatten(1, (-1, k.shape[2])), k, v))
-            visible = torch.ones(len(new), len(slots), dtype=torch.bool).tril(segment.cached)
             out = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, enable_gqa=True)
             outputs.append(out.transpose(0, 1).flatten(1))
-        return _Rows(torch.cat(outputs), self._counts)
+        return _Rows(torch.cat(outputs), queries.counts)
+
+    def latent_attention(self, queries: _Rows, keys: _Rows, value_dim: int, scale: float) -> _Rows:
+        return self.attention(queries, keys, replace(keys, data=keys.data[:, :value_dim]), 1, scale)
 
     def _extend_cache(self, segment: Segment, new: torch.Tensor) -> torch.Tensor:
         """Stores the new rows, and gives all of the sequence's as the cache has rounded them."""
@@ -109,6 +141,46 @@ class _Step:
             self._slots[keys[slot // PAGE_TOKENS]][slot % PAGE_TOKENS] = row
         return torch.cat([self._slots[key] for key in keys])[: segment.cached + len(new)].float()
 
+    def convolve(self, x: _Rows, taps: Tensor) -> _Rows:
+        def advance(window: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+            window = torch.cat([window[:, 1:], x.data[row, :, None]], dim=1)
+            return window, functional.silu((window * self._weight(taps)).sum(1))
+
+        return self._recur(torch.zeros(taps.shape), advance)
+
+    def delta_rule(self, qkv: _Rows, step_logits: _Rows, strength_logits: _Rows, rule: DeltaRule) -> _Rows:
+        width, heads = rule.key_heads * rule.key_dim, list(rule.key_head_of)
+        q, k, v = qkv.data.tensor_split([width, 2 * width], dim=1)
+        q, k = (part.unflatten(1, (rule.key_heads, -1))[:, heads] for part in (q, k))
+        q, k = (part * (part.square().sum(2, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
+        v = v.unflatten(1, (len(heads), -1))
+        decay = (self._weight(rule.rate) * functional.softplus(step_logits.data + self._weight(rule.step_bias))).exp()
+
+        def advance(state: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+            state = decay[row, :, None, None] * state
+            write = strength_logits.data[row, :, None].sigmoid() * (v[row] - torch.einsum("hkv,hk->hv", state, k[row]))
+            state = state + torch.einsum("hk,hv->hkv", k[row], write)
+            return state, torch.einsum("hkv,hk->hv", state, q[row]).flatten() * rule.key_dim**-0.5
+
+        return self._recur(torch.zeros(len(heads), rule.key_dim, v.shape[2]), advance)
+
+    def _recur(
+        self, empty: torch.Tensor, advance: Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
+    ) -> _Rows:
+        """Takes each sequence through its rows, and keeps the state at each position that it may return to."""
+        self._recurrent_calls += 1
+        outputs: list[torch.Tensor] = []
+        for segment in self._segments:
+            key, settles = (self._recurrent_calls, segment.state.slot), segment.state.settles
+            history = self._states.get(key, {}) | {0: empty}
+            state = history[segment.position]
+            for position in range(segment.position + 1, segment.position + len(segment.tokens) + 1):
+                state, output = advance(state, len(outputs))
+                outputs.append(output)
+                history[max(position, settles)] = state
+            self._states[key] = {position: kept for position, kept in history.items() if position >= settles}
+        return _Rows(torch.stack(outputs), self._counts)
+
     def select(self, x: _Rows, *outputs: str) -> _Rows:
         counts = tuple(max(segment.wanted.get(name, 0) for name in outputs) for segment in self._segments)
         parts = zip(x.data.split(list(x.counts)), counts, strict=True)
@@ -116,19 +188,27 @@ class _Step:
 
 
 class EagerProgram:
-    def __init__(self, network: Network, kv_type: str) -> None:
-        self._network = network
+    def __init__(self, network: Network, kv_type: str, weight: Callable[[Tensor], torch.Tensor]) -> None:
+        self._network, self._weight = network, weight
         self._kv_dtype = {"f16": torch.float16, "f32": torch.float32}[kv_type]
-        self._weight = functools.cache(lambda tensor: torch.tensor(tensor.floats()))
         self._slots: dict[tuple[int, int], torch.Tensor] = {}  # by attention call and page
+        self._states: dict[tuple[int, int], dict[int, torch.Tensor]] = {}  # by call and slot, then by position
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self._slots |= {
+            (call, destination): rows.clone() for (call, page), rows in self._slots.items() if page == source
+        }
 
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
-        outputs = self._network.forward(_Step(segments, self._weight, self._slots, self._kv_dtype))
+        outputs = self._network.forward(_Step(segments, self._weight, self._slots, self._states, self._kv_dtype))
         return {name: rows.data.numpy() for name, rows in outputs.items()}
 
 
 class EagerBackend:
     description = "PyTorch reference"
 
-    def load(self, network: Network, kv_type: str, pages: int) -> EagerProgram:
-        return EagerProgram(network, kv_type)
+    def __init__(self) -> None:
+        self._weight = functools.cache(lambda tensor: torch.tensor(tensor.floats()))
+
+    def load(self, network: Network, kv_type: str, pages: int, states: int = 0) -> EagerProgram:
+        return EagerProgram(network, kv_type, self._weight)

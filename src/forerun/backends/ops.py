@@ -9,12 +9,29 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from forerun import _native
-from forerun.checkpoint.tensor import Floats, Tensor
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import Floats
 
 PAGE_TOKENS = _native.PAGE_TOKENS
+UNDO_TOKENS = _native.UNDO_TOKENS  # the most that a recurrent state can take back
 
 Rows = TypeVar("Rows")
 Progress: TypeAlias = Callable[[int, int], None]  # done, total
+
+
+class Recurrence(NamedTuple):
+    """A recurrent state holds the tokens before a settled position for good; a pass may start at any later one."""
+
+    slot: int = 0
+    settled: int = 0  # before the pass
+    settles: int = 0  # after it
+
+
+class Shortlist(NamedTuple):
+    """The tokens whose logits are needed: those below `first`, and the others. A first of 0 means all."""
+
+    first: int = 0
+    others: Sequence[int] = ()
 
 
 class Segment(NamedTuple):
@@ -25,6 +42,9 @@ class Segment(NamedTuple):
     cached: int  # slots already filled; the tokens take the next ones
     pages: Sequence[int]
     wanted: Mapping[str, int]  # for an output, how many of the last rows it is needed for
+    state: Recurrence = Recurrence()
+    shortlist: Shortlist = Shortlist()
+    features: Floats | None = None  # a row for each token, if the network has an input
 
 
 @dataclass(frozen=True)
@@ -52,7 +72,21 @@ class Routing:
     bias: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class DeltaRule:
+    """A value head's state decays by exp(rate * softplus(step logit + step_bias)) at each token."""
+
+    key_heads: int
+    key_dim: int
+    key_head_of: Sequence[int]  # for each value head
+    rate: Tensor
+    step_bias: Tensor
+
+
 class Ops(Protocol[Rows]):
+    def input(self, width: int) -> Rows:
+        """The segments' features."""
+
     def embed(self, table: Tensor) -> Rows:
         """The table's row for each token of the step."""
 
@@ -64,6 +98,12 @@ class Ops(Protocol[Rows]):
     def linears(self, x: Rows, *layers: Linear) -> Sequence[Rows]:
         """Several projections of one input, which can share its preparation."""
 
+    def logits(self, x: Rows, table: Tensor) -> Rows:
+        """A projection in which tokens outside every segment's shortlist may get minus infinity."""
+
+    def linear_by_head(self, x: Rows, weights: Tensor) -> Rows:
+        """Each head of x times its own matrix, of [heads, outputs, inputs]."""
+
     def swiglu(self, x: Rows, gate: Linear, up: Linear) -> Rows:
         """silu(gate(x)) * up(x)"""
 
@@ -72,14 +112,35 @@ class Ops(Protocol[Rows]):
     ) -> Rows:
         """residual + the weighted sum of down(silu(gate(x)) * up(x)) over each row's experts."""
 
-    def rope_angles(self, frequencies: Floats) -> Rows:
-        """The cosines, then the sines, of each row's position times each frequency."""
+    def gate(self, x: Rows, gate: Rows, *, silu: bool = False) -> Rows:
+        """x * sigmoid(gate), where the gate may be one column for the whole row; or x * silu(gate)."""
 
-    def rope(self, x: Rows, angles: Rows, head_dim: int) -> Rows:
-        """With n frequencies, rotates the pairs (i, i + n) of each head, and leaves its other columns."""
+    def split(self, x: Rows, *widths: int) -> Sequence[Rows]:
+        """Cuts each run of sum(widths) columns, such as a head, into these parts, and collects the like ones."""
+
+    def concat(self, *parts: Rows, runs: int = 1) -> Rows:
+        """The reverse of split()."""
+
+    def rope_angles(self, frequencies: Floats, scale: float = 1) -> Rows:
+        """The cosines, then the sines, of each row's position times each frequency, all times `scale`."""
+
+    def rope(self, x: Rows, angles: Rows, head_dim: int, *, adjacent: bool = False) -> Rows:
+        """With n frequencies, rotates the pairs (i, i + n) of each head, and leaves its other columns.
+
+        With `adjacent`, it first moves the columns (2i, 2i + 1) there.
+        """
 
     def attention(self, queries: Rows, keys: Rows, values: Rows, kv_heads: int, scale: float) -> Rows:
-        """Causal, grouped-query. Each call in a model has its own part of every KV page."""
+        """Causal, grouped-query; the queries may be selected. Each call has its own part of every KV page."""
+
+    def latent_attention(self, queries: Rows, keys: Rows, value_dim: int, scale: float) -> Rows:
+        """Attention with one KV head, whose values are the first columns of its keys."""
+
+    def convolve(self, x: Rows, taps: Tensor) -> Rows:
+        """silu of a causal convolution of each column with its own row of taps, the oldest first."""
+
+    def delta_rule(self, qkv: Rows, step_logits: Rows, strength_logits: Rows, rule: DeltaRule) -> Rows:
+        """The gated delta rule, over queries and keys that it scales to the lengths key_dim^-1/2 and 1."""
 
     def select(self, x: Rows, *outputs: str) -> Rows:
         """Drops the rows that none of these outputs is wanted for."""
@@ -94,14 +155,16 @@ class Network(Protocol):
 
 
 class Program(Protocol):
-    """A network with its weights loaded and its KV pages allocated."""
+    """A network with its weights loaded and its KV pages and recurrent states allocated."""
 
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         """Writes the segments' KV slots. Each output has its wanted rows, segment after segment."""
+
+    def copy_page(self, source: int, destination: int) -> None: ...
 
 
 class Backend(Protocol):
     @property
     def description(self) -> str: ...
 
-    def load(self, network: Network, kv_type: str, pages: int) -> Program: ...
+    def load(self, network: Network, kv_type: str, pages: int, states: int = 0) -> Program: ...

@@ -1,4 +1,6 @@
-"""Which KV pages each sequence holds. Integers only: the back end owns the memory."""
+"""Which KV pages and which recurrent state each sequence holds. Integers only: the back end owns the memory."""
+
+from collections import deque
 
 from forerun.backends.ops import PAGE_TOKENS
 
@@ -8,39 +10,60 @@ def pages_for(tokens: int) -> int:
 
 
 class PagePool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        # A stack: pages that were used before come first, so memory grows only with the peak.
+    def __init__(self, size: int, states: int = 0) -> None:
+        self.size, self.recurrent = size, states > 0
+        # Stacks: what was used before comes first, so memory grows only with the peak.
         self.free = list(reversed(range(size)))
+        self.free_states = list(reversed(range(states)))
+        self.abandoned: deque[PageTable] = deque()  # any thread may add to it, even in the middle of a step
+
+    def reclaim(self) -> None:
+        while self.abandoned:
+            self.abandoned[0].keep(0)
+            self.abandoned.popleft()
 
 
 class PageTable:
-    """One sequence's pages, of which the first `length` slots are filled.
+    """One sequence's pages, of which the first `length` slots are filled, and its state if the model has any.
 
     No call comes between the two halves of a move, so Ctrl-C can neither lose nor duplicate a page.
     """
 
     def __init__(self, pool: PagePool) -> None:
-        self._free = pool.free
+        self._pool, self._free = pool, pool.free
         self.pages: list[int] = []
         self.length = 0
+        self.state: int | None = None
+        self.settled = 0  # tokens that the state cannot take back
 
     @property
     def reach(self) -> int:
         """The most slots that reserve() could give now."""
+        if self._pool.recurrent and self.state is None and not self._pool.free_states:
+            return 0
         return (len(self.pages) + len(self._free)) * PAGE_TOKENS
 
     def reserve(self, slots: int) -> None:
         missing = pages_for(slots) - len(self.pages)
-        assert missing <= len(self._free)
+        assert slots <= self.reach
         if missing > 0:
+            if self._pool.recurrent and self.state is None:
+                self.state = self._pool.free_states[-1]
+                del self._pool.free_states[-1]
             self.pages += self._free[: -missing - 1 : -1]
             del self._free[-missing:]
 
     def keep(self, length: int) -> None:
-        """Commits the first `length` slots, and returns the pages after them to the pool."""
+        """Commits the first `length` slots, and returns the pages after them to the pool.
+
+        A state that has settled on more tokens than that keeps none, and they are computed again.
+        """
+        length = length if length >= self.settled else 0
         count = pages_for(length)
         assert count <= len(self.pages)
         self.length = length
         self._free += self.pages[count:][::-1]
         del self.pages[count:]
+        if length == 0 and self.state is not None:
+            self._pool.free_states += [self.state]
+            self.state, self.settled = None, 0

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
-from forerun.checkpoint.tensor import Tensor, tensor_bytes
+from forerun.checkpoint.tensor import Tensor
 from forerun.errors import ModelError
 
 MAX_EXPERTS = 1024
@@ -15,11 +14,8 @@ _MAX_TENSORS = 1 << 17  # about twice as many as the largest models have
 
 def _views(stack: Tensor, prefix: str, roles: list[str]) -> Iterator[Tensor]:
     count, rows, columns = stack.shape
-    shape = (rows // len(roles), columns)
-    size = tensor_bytes(stack.stored_type, shape)
-    for index in range(count * len(roles)):
-        name = f"{prefix}.{index // len(roles)}.{roles[index % len(roles)]}_proj.weight"
-        yield replace(stack, name=name, shape=shape, offset=stack.offset + index * size)
+    for index, matrix in enumerate(stack.reshaped(count * len(roles), rows // len(roles), columns).unstacked()):
+        yield matrix.renamed(f"{prefix}.{index // len(roles)}.{roles[index % len(roles)]}_proj.weight")
 
 
 def unstack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -15,7 +15,8 @@ import gguf
 import numpy as np
 
 from forerun.checkpoint.files import GGUF_MAGIC, cut_off, foreign_file, open_binary
-from forerun.checkpoint.tensor import Tensor, WeightType, tensor_bytes
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import WeightType, tensor_bytes
 from forerun.errors import ModelError
 
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -116,7 +117,7 @@ def _parse(path: Path, header: _Header) -> tuple[dict[str, Any], list[Tensor]]:
     end = max((start + at + tensor_bytes(kind, shape) for _, shape, kind, at in entries), default=0)
     if end > path.stat().st_size:
         raise cut_off(path, end)
-    return metadata, [Tensor(name, shape, path, start + at, kind, kind) for name, shape, kind, at in entries]
+    return metadata, [Tensor.in_file(name, shape, path, start + at, kind) for name, shape, kind, at in entries]
 
 
 def _read_part(path: Path) -> tuple[dict[str, Any], list[Tensor]]:

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 from gguf import GGUFValueType
 
-from forerun.checkpoint.tensor import Bytes, WeightType, tensor_bytes
+from forerun.checkpoint.types import Bytes, WeightType, tensor_bytes
 from forerun.errors import ForerunError
 
 _SCALAR_TYPES = {

@@ -4,8 +4,9 @@ import errno
 import re
 from pathlib import Path
 
+from forerun.checkpoint.files import read_json
 from forerun.checkpoint.gguf_file import part_names
-from forerun.checkpoint.safetensors_file import INDEX_NAME, shard_names
+from forerun.checkpoint.safetensors_file import INDEX_NAME, head_file_name, shard_names
 from forerun.errors import ModelError
 
 _DEFAULT_TAG = "Q4_K_M"
@@ -29,7 +30,9 @@ def gguf_models(files: list[str]) -> list[str]:
 
 def _tagged(files: list[str], tag: str) -> str | None:
     ending = re.compile(rf"(^|[-._/]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
-    return next((name for name in gguf_models(files) if ending.search(name)), None)
+    # A draft head is never chosen for the user, but can be named in full.
+    named = [name for name in files if name == tag and name.endswith(".gguf")]
+    return next((name for name in gguf_models(files) + named if ending.search(name)), None)
 
 
 def choose_gguf(files: list[str], tag: str | None, source: str) -> str:
@@ -80,6 +83,7 @@ def _download(repo: str, tag: str | None) -> Path:
     if tag is None and "config.json" in files and {"model.safetensors", INDEX_NAME} & set(files):
         # Weights come last, so that a folder which has them has everything.
         folder = fetch([name for name in _SMALL_FILES if name in files])[0].parent
+        fetch([name for name in files if name == head_file_name(read_json(folder / "config.json"))])
         fetch(["model.safetensors"] if "model.safetensors" in files else shard_names(folder))
         return folder
     return fetch(part_names(choose_gguf(files, tag, repo)))[0]

@@ -1,59 +1,78 @@
 """Chooses the type in which each tensor is held. Tensor.read() does the converting."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
-import gguf
 import numpy as np
 
 from forerun import _native
-from forerun.checkpoint.source import Checkpoint
-from forerun.checkpoint.tensor import FLOAT_TYPES, Tensor, WeightType
+from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import FLOAT_TYPES, OwnType, TensorType, WeightType, block_of, decode
 from forerun.errors import ForerunWarning, ModelError
 from forerun.system import format_bytes
 
-_NATIVE_TYPES = frozenset(map(WeightType, _native.weight_types()))
+_NATIVE_TYPES = frozenset(_native.weight_types())
 # Few bits in these cost more quality than anywhere else.
-_KEPT_AT_8_BITS = ("model.embed_tokens.weight", "lm_head.weight")
+_KEPT_AT_8_BITS = ("model.embed_tokens.weight", "lm_head.weight", ".in_proj_a.weight", ".in_proj_b.weight")
+# In a router, a small error changes which experts run.
+_KEPT_AS_FLOATS = (".mlp.gate.weight", ".shared_expert_gate.weight", ".conv1d.weight")
 
 
 def needs_floats(tensor: Tensor) -> bool:
-    """Vectors, and routers, where a small error changes which experts run."""
-    return len(tensor.shape) < 2 or tensor.name.endswith(".mlp.gate.weight")
+    return len(tensor.shape) < 2 or tensor.name.endswith(_KEPT_AS_FLOATS)
 
 
-def _quantized_type(tensor: Tensor, wanted: WeightType) -> WeightType:
-    if needs_floats(tensor) or tensor.type not in FLOAT_TYPES:
+def _all_tensors(checkpoint: Checkpoint) -> list[Tensor]:
+    return [*checkpoint.tensors.values(), *checkpoint.head.tensors.values()]
+
+
+def _retyped(checkpoint: Checkpoint, type_of: Callable[[Tensor], TensorType]) -> Checkpoint:
+    def retype(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        types = {name: type_of(tensor) for name, tensor in tensors.items()}
+        return {name: t if types[name] == t.type else replace(t, type=types[name]) for name, t in tensors.items()}
+
+    head = replace(checkpoint.head, tensors=retype(checkpoint.head.tensors))
+    return replace(checkpoint, tensors=retype(checkpoint.tensors), head=head)
+
+
+def _has_own_blocks(tensor: Tensor) -> bool:
+    return isinstance(tensor.type, OwnType) and tensor.type in _NATIVE_TYPES
+
+
+def _quantized_type(tensor: Tensor, wanted: WeightType | None) -> TensorType:
+    if needs_floats(tensor):
+        return WeightType.F32 if _has_own_blocks(tensor) else tensor.type
+    if wanted is None or tensor.shape[-1] % block_of(wanted)[0]:
         return tensor.type
-    if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+    if tensor.type not in FLOAT_TYPES and not _has_own_blocks(tensor):
         return tensor.type
-    return WeightType.Q8_0 if wanted not in FLOAT_TYPES and tensor.name in _KEPT_AT_8_BITS else wanted
-
-
-def _retyped(checkpoint: Checkpoint, types: dict[str, WeightType]) -> Checkpoint:
-    tensors = {name: replace(tensor, type=types.get(name, tensor.type)) for name, tensor in checkpoint.tensors.items()}
-    return replace(checkpoint, tensors=tensors)
+    return WeightType.Q8_0 if wanted not in FLOAT_TYPES and tensor.name.endswith(_KEPT_AT_8_BITS) else wanted
 
 
 def with_quant(checkpoint: Checkpoint, quant: str | None) -> Checkpoint:
-    """Applies to float matrices whose rows are whole blocks."""
-    if quant is None:
-        return checkpoint
-    wanted = WeightType[quant.upper()]
-    types = {name: _quantized_type(tensor, wanted) for name, tensor in checkpoint.tensors.items()}
-    if types and wanted not in types.values():
+    """Applies to float, FP8 and MLX matrices whose rows are whole blocks."""
+    wanted = None if quant is None else WeightType[quant.upper()]
+    converted = _retyped(checkpoint, lambda tensor: _quantized_type(tensor, wanted))
+    if quant and (tensors := _all_tensors(converted)) and all(tensor.type != wanted for tensor in tensors):
         warnings.warn(
             f"quant={quant} does not apply to {checkpoint.name}: its matrices are already quantised, or their width "
             "is no multiple of 32. They stay as they are.",
             ForerunWarning,
             stacklevel=2,
         )
-    return _retyped(checkpoint, types)
+    return converted
 
 
-def _can_decode(weight_type: WeightType) -> bool:
+def with_gguf_types(checkpoint: Checkpoint) -> Checkpoint:
+    """What GGUF has no type for becomes Q8_0."""
+    return _retyped(checkpoint, lambda tensor: WeightType.Q8_0 if _has_own_blocks(tensor) else tensor.type)
+
+
+def _can_decode(tensor_type: TensorType) -> bool:
     try:
-        gguf.quants.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[weight_type][1]), np.uint8), weight_type)
+        decode(np.zeros((1, block_of(tensor_type)[1]), np.uint8), tensor_type)
     except NotImplementedError:
         return False
     return True
@@ -61,17 +80,16 @@ def _can_decode(weight_type: WeightType) -> bool:
 
 def with_native_types(checkpoint: Checkpoint) -> Checkpoint:
     """Types that have no kernel become Q8_0, which adds little to their own error."""
-    foreign = [tensor for tensor in checkpoint.tensors.values() if tensor.type not in _NATIVE_TYPES]
+    foreign = [tensor for tensor in _all_tensors(checkpoint) if tensor.type not in _NATIVE_TYPES]
     if not foreign:
         return checkpoint
-    for weight_type, name in {tensor.type: tensor.name for tensor in foreign}.items():
-        if not _can_decode(weight_type):
+    for tensor_type, name in {tensor.type: tensor.name for tensor in foreign}.items():
+        if not _can_decode(tensor_type):
             raise ModelError(
-                f"{checkpoint.name} stores {name} as {weight_type.name}, which cannot be decoded. "
+                f"{checkpoint.name} stores {name} as {tensor_type.name}, which cannot be decoded. "
                 "Use a Q4_K_M, Q4_0 or Q8_0 file."
             )
-    converted = _retyped(checkpoint, {tensor.name: WeightType.Q8_0 for tensor in foreign})
-    extra = sum(converted.tensors[tensor.name].nbytes - tensor.nbytes for tensor in foreign)
+    extra = sum(replace(tensor, type=WeightType.Q8_0).nbytes - tensor.nbytes for tensor in foreign)
     warnings.warn(
         f"{checkpoint.name} has {len(foreign)} of its tensors in "
         f"{', '.join(sorted({tensor.type.name for tensor in foreign}))}, for which Forerun has no kernels. "
@@ -79,4 +97,4 @@ def with_native_types(checkpoint: Checkpoint) -> Checkpoint:
         ForerunWarning,
         stacklevel=2,
     )
-    return converted
+    return _retyped(checkpoint, lambda tensor: tensor.type if tensor.type in _NATIVE_TYPES else WeightType.Q8_0)

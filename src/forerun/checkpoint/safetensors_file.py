@@ -2,15 +2,23 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from forerun.checkpoint.files import cut_off, foreign_file, open_binary, read_json
-from forerun.checkpoint.tensor import FLOAT_TYPES, Tensor, tensor_bytes
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import FLOAT_TYPES, OwnType, TensorType, WeightType, tensor_bytes
 from forerun.errors import ModelError
 
 INDEX_NAME = "model.safetensors.index.json"
-_TYPES = {weight_type.name: weight_type for weight_type in FLOAT_TYPES}
+# Integers are only ever read as bytes, so one type of each size will do.
+_TYPES: dict[str, TensorType] = {
+    **{known.name: known for known in (*FLOAT_TYPES, OwnType.F8_E4M3, WeightType.I32, WeightType.I64)},
+    "U32": WeightType.I32,
+    "U8": WeightType.I8,
+    "BOOL": WeightType.I8,
+}
 _MAX_HEADER = 100_000_000  # the format's own limit
 
 
@@ -18,14 +26,14 @@ def _tensor(path: Path, start: int, name: str, entry: Any) -> Tensor:
     dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
     if dtype not in _TYPES:
         raise ModelError(
-            f"{path} stores {name} as {dtype}; Forerun reads safetensors in {', '.join(_TYPES)}. "
+            f"{path} stores {name} as {dtype}; Forerun reads F32, F16, BF16, F8_E4M3 and MLX's codes. "
             "Use the unquantised model, or a GGUF file of it."
         )
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
         raise ValueError(f"{name} has a bad shape or offset")
     if end - begin != tensor_bytes(_TYPES[dtype], shape):
         raise ValueError(f"the size of {name} does not match its shape")
-    return Tensor(name, shape, path, start + begin, _TYPES[dtype], _TYPES[dtype])
+    return Tensor.in_file(name, shape, path, start + begin, _TYPES[dtype])
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -43,7 +51,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         tensors = {name: _tensor(path, 8 + length, name, entry) for name, entry in entries.items()}
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ModelError(f"{path} is damaged: {error}. Download it again.") from None
-    if (needed := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
+    if (needed := 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)) > size:
         raise cut_off(path, needed)
     return tensors
 
@@ -58,6 +66,13 @@ def shard_names(folder: Path) -> list[str]:
     if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
         raise ModelError(f"{folder / INDEX_NAME} needs a weight_map that names files in its own folder.")
     return sorted(set(shards.values()))
+
+
+def head_file_name(config: Mapping[str, Any]) -> str | None:
+    """The file inside the folder that a config names as holding its MTP head."""
+    name = config.get("mtp_file")
+    inside = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)*\w[\w.-]*\.safetensors", name)
+    return name if inside else None
 
 
 def files_of_model(path: Path) -> list[str]:

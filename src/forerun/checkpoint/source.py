@@ -1,33 +1,18 @@
-"""Opens a model by path or hub name. GGUF and Hugging Face folders end in one form."""
+"""Opens a model by path or hub name."""
 
 import os
 import re
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from forerun.checkpoint import gguf_names
-from forerun.checkpoint.experts import unstack_experts
-from forerun.checkpoint.files import GGUF_MAGIC, foreign_file, open_binary, read_json
-from forerun.checkpoint.gguf_file import read_gguf
+from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.files import GGUF_MAGIC, foreign_file, open_binary
+from forerun.checkpoint.folder import open_folder
+from forerun.checkpoint.gguf_model import open_gguf
 from forerun.checkpoint.hub import fetch_model, gguf_models
-from forerun.checkpoint.safetensors_file import files_of_model, read_safetensors, read_shards, shard_names
-from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.safetensors_file import files_of_model, read_safetensors, shard_names
 from forerun.errors import ArgumentError, ModelError
 
 _HUB_NAME = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?/?")
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """Only headers have been read. Names are Hugging Face's throughout."""
-
-    name: str  # as the user gave it
-    path: Path
-    config: dict[str, Any]
-    generation_config: dict[str, Any]
-    tensors: dict[str, Tensor]
-    gguf_metadata: dict[str, Any] | None = None
 
 
 def parse_name(model: object) -> Path | tuple[str, str | None]:
@@ -48,39 +33,6 @@ def parse_name(model: object) -> Path | tuple[str, str | None]:
     )
 
 
-def _open_gguf(name: str, path: Path) -> Checkpoint:
-    metadata, stored = read_gguf(path)
-    config = gguf_names.config_from_metadata(metadata, str(path))
-    tensors = {}
-    for tensor in stored.values():
-        ours = gguf_names.from_gguf_name(metadata["general.architecture"], tensor.name)
-        adjacent = gguf_names.has_adjacent_rope(config["model_type"], ours)
-        tensors[ours] = replace(tensor, name=ours, adjacent_rope_head=config.get("head_dim", 0) if adjacent else 0)
-    # GGUF says these with its tensors.
-    if embedding := tensors.get("model.embed_tokens.weight"):
-        config["vocab_size"] = embedding.shape[0]
-    config["tie_word_embeddings"] = "lm_head.weight" not in tensors
-    config["attention_bias"] = "model.layers.0.self_attn.q_proj.bias" in tensors
-    config["use_qk_norm"] = "model.layers.0.self_attn.q_norm.weight" in tensors
-    config["mlp_bias"] = "model.layers.0.mlp.up_proj.bias" in tensors
-    generation = {ours: metadata[key] for key, ours in gguf_names.SAMPLING.items() if key in metadata}
-    return Checkpoint(name, path, config, generation, unstack_experts(tensors), metadata)
-
-
-def _open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
-    if not (folder / "config.json").exists():
-        raise ModelError(f"{folder} has no config.json and no GGUF file. Give the whole model folder.")
-    config = read_json(folder / "config.json")
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = quantization.get("quant_method", "MLX") if isinstance(quantization, dict) else quantization
-        raise ModelError(
-            f"{name} has a quantization_config ({method}), which Forerun cannot read. "
-            "Use the unquantised model with quant (--quant), or a GGUF file of it."
-        )
-    tensors = unstack_experts(read_shards(folder, files))
-    return Checkpoint(name, folder, config, read_json(folder / "generation_config.json"), tensors)
-
-
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     found, name = parse_name(model), str(model)
     path = found if isinstance(found, Path) else fetch_model(*found)
@@ -89,12 +41,12 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         if len(models) > 1 and not shards:
             raise ModelError(f"{name} holds several models. Name one of them: {', '.join(sorted(models))}.")
         if models and not shards:
-            return _open_gguf(name, path / models[0])
-        return _open_folder(name, path, shards)
+            return open_gguf(name, path / models[0])
+        return open_folder(name, path, shards)
     if path.suffix == ".safetensors":
         read_safetensors(path)  # a fault in the file that was named comes first
-        return _open_folder(name, path.parent, files_of_model(path))
+        return open_folder(name, path.parent, files_of_model(path))
     with open_binary(path) as file:
         if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
             raise foreign_file(path, "a GGUF or safetensors file")
-    return _open_gguf(name, path)
+    return open_gguf(name, path)

@@ -1,98 +1,160 @@
-"""A tensor that is still in its file, and the conversions made while it is read."""
+"""A tensor that is still in its file, and the views and conversions made while it is read."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, Self
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as WeightType
 from numpy.typing import NDArray
 
-from forerun import _native
+from forerun.checkpoint.types import Bytes, Floats, TensorType, WeightType, decode, encode, tensor_bytes
 from forerun.errors import ModelError
 
-__all__ = ["FLOAT_TYPES", "Bytes", "Floats", "Tensor", "WeightType", "swap_rope_layout", "tensor_bytes"]
-
-Floats: TypeAlias = NDArray[np.float32]
-Bytes: TypeAlias = NDArray[np.uint8]
-
-FLOAT_TYPES = (WeightType.F32, WeightType.F16, WeightType.BF16)
 # Tensors are read in slabs, never mapped: loading then holds nothing twice, and a file that is cut
 # short meanwhile gives an error rather than a bus fault.
 _SLAB_WEIGHTS = 1 << 19
 
 
-def tensor_bytes(weight_type: WeightType, shape: tuple[int, ...]) -> int:
-    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[weight_type]
-    return math.prod(shape) // block_weights * block_bytes
+class Source(ABC):
+    """A flat run of weights. Readers ask for whole rows of the matrix that it came from."""
 
+    type: TensorType
 
-def swap_rope_layout(rows: Bytes, head_dim: int, *, to_halves: bool) -> Bytes:
-    """GGUF's `llama` keeps the two rows of a rotated pair adjacent; we keep them half a head apart."""
-    head = (head_dim // 2, 2) if to_halves else (2, head_dim // 2)
-    return rows.reshape(-1, *head, rows.size // len(rows)).swapaxes(1, 2).reshape(rows.shape)
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Bytes: ...
 
-
-def _decode(rows: Bytes, weight_type: WeightType) -> Floats:
-    if weight_type == WeightType.BF16:  # several times faster than the general path
-        return np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    return gguf.quants.dequantize(rows, weight_type)
-
-
-def _encode(rows: Floats, weight_type: WeightType) -> Bytes:
-    if weight_type in FLOAT_TYPES:
-        with np.errstate(over="raise"):
-            return gguf.quants.quantize(rows, weight_type).view(np.uint8)
-    out = np.empty((len(rows), tensor_bytes(weight_type, rows.shape[1:])), np.uint8)
-    _native.quantize(weight_type, rows, out)
-    return out
+    def floats(self, start: int, stop: int) -> Floats:
+        return decode(self.read(start, stop), self.type)
 
 
 @dataclass(frozen=True)
 class Tensor:
-    name: str
+    name: str = field(compare=False)  # two names for the same weights share their memory
     shape: tuple[int, ...]  # in NumPy's order: a matrix is [channels, columns]
     path: Path
-    offset: int
-    stored_type: WeightType
-    type: WeightType  # what read() gives
-    adjacent_rope_head: int = 0  # the head size, if the file keeps rotated pairs adjacent
+    source: Source
+    type: TensorType  # what read() gives
+    first: int = 0  # weight in the source
+
+    @classmethod
+    def in_file(cls, name: str, shape: tuple[int, ...], path: Path, offset: int, stored_type: TensorType) -> Self:
+        return cls(name, shape, path, _InFile(path, offset, stored_type), stored_type)
+
+    @property
+    def stored_type(self) -> TensorType:
+        return self.source.type
 
     @property
     def nbytes(self) -> int:
         return tensor_bytes(self.type, self.shape)
 
-    def as_stored(self) -> "Tensor":
-        return replace(self, type=self.stored_type)
+    @property
+    def _row_weights(self) -> int:
+        return math.prod(self.shape[1:])
 
     def slabs(self) -> Iterator[range]:
-        """Runs of rows for read(). Each holds whole heads, and whole panels of a packed matrix."""
-        rows, unit = self.shape[0], math.lcm(64, self.adjacent_rope_head or 1)
-        step = max(1, _SLAB_WEIGHTS // (unit * math.prod(self.shape[1:]))) * unit
+        """Runs of rows for read(). Each holds whole panels of a packed matrix."""
+        rows, step = self.shape[0], max(1, _SLAB_WEIGHTS // (64 * self._row_weights)) * 64
         return (range(start, min(start + step, rows)) for start in range(0, rows, step))
+
+    def _span(self, rows: range) -> tuple[int, int]:
+        return self.first + rows.start * self._row_weights, self.first + rows.stop * self._row_weights
 
     def read(self, rows: range) -> Bytes:
         """[len(rows), bytes in a row]. A vector's rows are its elements."""
-        row_bytes = tensor_bytes(self.stored_type, self.shape[1:])
-        data = np.empty((len(rows), row_bytes), np.uint8)
+        try:
+            if self.type == self.stored_type:
+                return self.source.read(*self._span(rows)).reshape(len(rows), -1)
+            return encode(self.source.floats(*self._span(rows)), self.type).reshape(len(rows), -1)
+        except (ValueError, FloatingPointError) as error:
+            raise ModelError(f"{self.name} in {self.path} cannot become {self.type.name}: {error}.") from None
+
+    def floats(self, rows: range | None = None) -> Floats:
+        """As rounded to its type."""
+        rows = range(self.shape[0]) if rows is None else rows
+        try:
+            converted = self.type != self.stored_type
+            values = decode(self.read(rows), self.type) if converted else self.source.floats(*self._span(rows))
+        except NotImplementedError:
+            raise ModelError(f"{self.path} stores {self.name} as {self.stored_type.name}, not as floats.") from None
+        return values.reshape(len(rows), *self.shape[1:])
+
+    def as_stored(self) -> Self:
+        return replace(self, type=self.stored_type)
+
+    def renamed(self, name: str) -> Self:
+        return replace(self, name=name)
+
+    def reshaped(self, *shape: int) -> Self:
+        assert math.prod(shape) == math.prod(self.shape)
+        return replace(self, shape=shape)
+
+    def rows(self, start: int, count: int) -> Self:
+        return replace(self, shape=(count, *self.shape[1:]), first=self.first + start * self._row_weights)
+
+    def unstacked(self) -> list[Self]:
+        return [self.rows(index, 1).reshaped(*self.shape[1:]) for index in range(self.shape[0])]
+
+    def reordered(self, order: NDArray[np.integer[Any]]) -> Self:
+        """The rows with these indices, without loss whatever the type."""
+        source = _Reordered(self.as_stored(), order)
+        return replace(self, shape=(len(order), *self.shape[1:]), source=source, first=0)
+
+    def mapped(
+        self, function: Callable[[Floats], Floats], row_shape: tuple[int, ...], stored_as: TensorType = WeightType.F32
+    ) -> Self:
+        """`function` is given any run of rows, and turns each into one of `row_shape`."""
+        source = _Mapped(self.as_stored(), function, math.prod(row_shape), stored_as)
+        return replace(self, shape=(self.shape[0], *row_shape), source=source, type=stored_as, first=0)
+
+
+@dataclass(eq=False)
+class _InFile(Source):
+    path: Path
+    offset: int
+    type: TensorType
+
+    def read(self, start: int, stop: int) -> Bytes:
+        data = np.empty(tensor_bytes(self.type, (stop - start,)), np.uint8)
         try:
             with self.path.open("rb") as file:
-                file.seek(self.offset + rows.start * row_bytes)
+                file.seek(self.offset + tensor_bytes(self.type, (start,)))
                 if file.readinto(data.data) != data.size:
                     raise ModelError(f"{self.path} was cut off while it was being read. Download it again.")
         except OSError as error:
             raise ModelError(f"Cannot read {self.path}: {error.strerror}.") from None
-        if self.adjacent_rope_head:
-            data = swap_rope_layout(data, self.adjacent_rope_head, to_halves=True)
-        if self.type == self.stored_type:
-            return data
-        try:
-            return _encode(_decode(data, self.stored_type), self.type)
-        except (ValueError, FloatingPointError) as error:
-            raise ModelError(f"{self.name} in {self.path} cannot become {self.type.name}: {error}.") from None
+        return data
 
-    def floats(self) -> Floats:
-        return _decode(self.read(range(self.shape[0])), self.type).reshape(self.shape)
+
+class _Reordered(Source):
+    def __init__(self, tensor: Tensor, order: NDArray[np.integer[Any]]) -> None:
+        self._tensor, self._order, self.type = tensor, order, tensor.type
+
+    def _pick(self, start: int, stop: int, read: Callable[[range], NDArray[Any]]) -> NDArray[Any]:
+        width = math.prod(self._tensor.shape[1:])
+        rows = self._order[start // width : stop // width]
+        return read(range(rows.min(), rows.max() + 1)).take(rows - rows.min(), axis=0).ravel()
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self._pick(start, stop, self._tensor.read)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self._pick(start, stop, self._tensor.floats)
+
+
+@dataclass(eq=False)
+class _Mapped(Source):
+    tensor: Tensor
+    function: Callable[[Floats], Floats]
+    row_weights: int
+    type: TensorType
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return encode(self.floats(start, stop), self.type)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        rows = range(start // self.row_weights, -(-stop // self.row_weights))
+        return self.function(self.tensor.floats(rows)).ravel()[start - rows.start * self.row_weights :][: stop - start]

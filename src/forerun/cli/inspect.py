@@ -30,21 +30,25 @@ def inspect(
     types, stored = (
         ", ".join(f"{n} {name}" for name, n in facts[key].items()) for key in ("tensor_types", "stored_types")
     )
-    enough = facts["weight_bytes"] + facts["kv_bytes"] <= facts["available_bytes"]
+    enough = facts["weight_bytes"] + facts["kv_bytes"] + facts["state_bytes"] <= facts["available_bytes"]
+    state = f", plus {format_bytes(facts['state_bytes'])} of state for each sequence" if facts["state_bytes"] else ""
     lines = {
         "Path": facts["path"],
         "Family": f"{facts['family']}, {facts['parameters']:,} parameters",
         "Layers": f"{facts['layers']} of width {facts['hidden_size']}",
         "Heads": f"{facts['attention_heads']} query and {facts['kv_heads']} KV, of size {facts['head_dim']}",
         "Vocabulary": f"{facts['vocab_size']:,} tokens; replies end on {facts['end_token_ids']}",
+        "MTP head": f"{layers} layer{'s' * (layers > 1)}, under {facts['mtp_detection']}"
+        if (layers := facts["mtp_layers"])
+        else f"none: {facts['mtp_detection']}",
         "Chat template": "yes" if facts["has_chat_template"] else "none",
         "Tensors": types if types == stored else f"{types} (stored as {stored})",
         "Memory": f"{format_bytes(facts['weight_bytes'])} of weights, and up to {format_bytes(facts['kv_bytes'])} "
-        f"of KV cache for {facts['ctx_size']:,} tokens; {format_bytes(facts['available_bytes'])} is available"
+        f"of KV cache for {facts['ctx_size']:,} tokens{state}; {format_bytes(facts['available_bytes'])} is available"
         + ("" if enough else ", which is too little"),
         "Kernels": f"{facts['kernels']}, threads: {facts['threads']}",
     }
     for label, value in lines.items():
         print(f"{label:<15}{value}")
     for tensor in facts["tensors"] if tensors else ():
-        print(f"{tensor['name']:<55}{tensor['type']:<6}{' x '.join(map(str, tensor['shape']))}")
+        print(f"{tensor['name']:<60}{tensor['type']:<9}{' x '.join(map(str, tensor['shape']))}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.cache.pages import PageTable
-from forerun.checkpoint.tensor import Floats
+from forerun.checkpoint.types import Floats
 from forerun.engine.request import Request
 from forerun.engine.results import Completion, FinishReason, Timings, TokenLogprobs
 from forerun.sampling.sampler import Sampler, log_probabilities

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Sequence
 
 from forerun.cache.pages import PageTable
-from forerun.checkpoint.tensor import Floats
+from forerun.checkpoint.types import Floats
 from forerun.errors import ForerunError
 from forerun.speculation.choice import Speculation
 from forerun.speculation.protocol import DraftRequest

@@ -12,7 +12,7 @@ from forerun.system import available_memory, default_threads
 
 def describe(model: str | os.PathLike[str], quant: str | None, kv_type: str, ctx_size: int | None) -> dict[str, Any]:
     blueprint = Blueprint.open(model, quant)
-    config, tensors = blueprint.network.config, blueprint.network.tensors
+    config, tensors = blueprint.network.config, blueprint.tensors
     context = ctx_size or config.max_position_embeddings
     return {
         "path": str(blueprint.checkpoint.path),
@@ -24,6 +24,8 @@ def describe(model: str | os.PathLike[str], quant: str | None, kv_type: str, ctx
         "kv_heads": config.num_key_value_heads,
         "head_dim": config.head_dim,
         "vocab_size": config.vocab_size,
+        "mtp_layers": len(blueprint.head),
+        "mtp_detection": blueprint.head_finding,
         "has_chat_template": blueprint.tokenizer.chat_template is not None,
         "end_token_ids": sorted(blueprint.tokenizer.end_ids),
         "tensor_types": dict(Counter(tensor.type.name for tensor in tensors).most_common()),
@@ -31,6 +33,7 @@ def describe(model: str | os.PathLike[str], quant: str | None, kv_type: str, ctx
         "weight_bytes": blueprint.weight_bytes,
         "ctx_size": context,
         "kv_bytes": context * blueprint.kv_bytes_per_token(kv_type),
+        "state_bytes": blueprint.state_bytes,
         "available_bytes": available_memory(),
         "kernels": instruction_set(),
         "threads": default_threads(),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from forerun.backends.ops import Progress
-from forerun.checkpoint.tensor import Floats
+from forerun.checkpoint.types import Floats
 from forerun.errors import ArgumentError
 from forerun.llm import LLM
 from forerun.sampling.sampler import log_probabilities

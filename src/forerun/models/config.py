@@ -1,15 +1,11 @@
 """The settings of a decoder. A feature that we lack is refused by name."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-
 from forerun.checkpoint.experts import MAX_EXPERTS
-from forerun.checkpoint.tensor import Floats
-from forerun.errors import ModelError
+from forerun.models.rope import Rope
+from forerun.models.settings import Settings
 
 # Settings that change the arithmetic, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -22,83 +18,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "clip_qkv": (),
     "dual_chunk_attention_config": (),
     "use_mrope": (False,),
-    "mrope_section": (),
 }
-_MAX_SIZE = 1 << 24  # of any one dimension
-
-
-class Settings:
-    """Typed look-ups in a config, whose failures name the key and the model."""
-
-    def __init__(self, values: Mapping[str, Any], source: str) -> None:
-        self._values, self._source = values, source
-
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self._values.get(key)
-        return default if value is None else value
-
-    def invalid(self, key: str, needed: str) -> ModelError:
-        return ModelError(f"{self._source} has a bad config: {key} must be {needed}, not {self.get(key)!r:.60}.")
-
-    def unsupported(self, feature: str) -> ModelError:
-        return ModelError(f"{self._source} needs {feature:.200}, which Forerun does not support.")
-
-    def refuse_unless(self, key: str, *neutral: object) -> None:
-        if (value := self.get(key)) is not None and value not in neutral:
-            raise self.unsupported(f"{key} = {value!r}")
-
-    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not least <= value <= _MAX_SIZE:
-            raise self.invalid(key, f"a whole number from {least} to {_MAX_SIZE}")
-        return value
-
-    def positive(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30:
-            raise self.invalid(key, "a positive number")
-        return float(value)
-
-    def with_rope_of(self, key: str) -> "Settings":
-        if not isinstance(nested := self.get(key, {}), dict):
-            raise self.invalid(key, "an object")
-        renamed = {"rope_type": nested["type"]} if "type" in nested else {}
-        return Settings({**self._values, **renamed, **nested}, self._source)
-
-
-@dataclass(frozen=True)
-class Rope:
-    theta: float
-    linear_factor: float = 1
-    llama3: tuple[float, float, float, int] | None = None  # factor, low, high, original context
-
-    @classmethod
-    def parse(cls, settings: Settings) -> Self:
-        theta = settings.positive("rope_theta", 10000)
-        match settings.get("rope_type", "default"):
-            case "default":
-                return cls(theta)
-            case "linear":
-                return cls(theta, linear_factor=settings.positive("factor"))
-            case "llama3":
-                factor, low, high = map(settings.positive, ("factor", "low_freq_factor", "high_freq_factor"))
-                return cls(theta, llama3=(factor, low, high, settings.size("original_max_position_embeddings")))
-            case other:
-                raise settings.unsupported(f"RoPE scaling of type {other!r}")
-
-    def frequencies(self, head_dim: int) -> Floats:
-        """Before any scaling. Rounded step by step to float32, as transformers does."""
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        return np.reciprocal((self.theta ** exponents.astype(np.float64)).astype(np.float32))
-
-    def llama3_divisors(self, head_dim: int) -> Floats | None:
-        """1 for short wavelengths, `factor` for long ones, and a blend between."""
-        if self.llama3 is None:
-            return None
-        factor, low, high, context = self.llama3
-        turns = context * self.frequencies(head_dim).astype(np.float64) / (2 * math.pi)
-        blend = np.interp(turns, (low, high), (0, 1))
-        return (1 / ((1 - blend) / factor + blend)).astype(np.float32)
+_MAX_TAPS = 16
 
 
 @dataclass(frozen=True)
@@ -113,6 +34,30 @@ class ExpertConfig:
     topk_group: int = 1
     n_shared_experts: int = 0
     first_k_dense_replace: int = 0
+    shared_expert_intermediate_size: int = 0  # of Qwen's kind, which has a gate of its own
+
+    @classmethod
+    def parse_grouped(cls, settings: Settings) -> Self:
+        """DeepSeek-V3's routing, which GLM took over."""
+        settings.refuse_unless("scoring_func", "sigmoid", "softmax")
+        settings.refuse_unless("topk_method", "noaux_tc")
+        settings.refuse_unless("moe_layer_freq", 1)
+        dense = settings.size("first_k_dense_replace", 1, least=0)
+        if (kinds := settings.get("mlp_layer_types")) is not None:
+            dense = kinds.count("dense") if isinstance(kinds, list) else -1
+            if dense < 0 or any(kind != "sparse" for kind in kinds[dense:]):
+                raise settings.invalid("mlp_layer_types", "a list of dense layers and then sparse ones")
+        return cls.parse(
+            settings,
+            "n_routed_experts",
+            sigmoid=settings.get("scoring_func") != "softmax",
+            norm_topk_prob=bool(settings.get("norm_topk_prob", True)),
+            routed_scaling_factor=settings.positive("routed_scaling_factor", 1),
+            n_group=settings.size("n_group", 1),
+            topk_group=settings.size("topk_group", 1),
+            n_shared_experts=settings.size("n_shared_experts", 1, least=0),
+            first_k_dense_replace=dense,
+        )
 
     @classmethod
     def parse(cls, settings: Settings, count_key: str, **of_family: Any) -> Self:
@@ -127,6 +72,59 @@ class ExpertConfig:
         if config.num_experts_per_tok > (reachable := count // config.n_group * config.topk_group):
             raise settings.invalid("num_experts_per_tok", f"at most {reachable}")
         return config
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    q_lora_rank: int  # 0 if queries are not compressed
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    rope_interleave: bool
+
+    @classmethod
+    def parse(cls, settings: Settings) -> Self:
+        rank, key, rope, value = map(
+            settings.size, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        )
+        return cls(
+            settings.size("q_lora_rank", 0, least=0),
+            rank,
+            key,
+            rope,
+            value,
+            bool(settings.get("rope_interleave", True)),
+        )
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    linear_num_key_heads: int
+    linear_num_value_heads: int
+    linear_key_head_dim: int
+    linear_value_head_dim: int
+    linear_conv_kernel_dim: int
+    tiled_value_heads: bool  # as in GGUF: value head j reads key head j mod their number
+    recurrent_layers: tuple[bool, ...]
+
+    @classmethod
+    def parse(cls, settings: Settings) -> Self:
+        layers, kinds = settings.size("num_hidden_layers"), settings.get("layer_types")
+        if kinds is None:
+            interval = settings.size("full_attention_interval", 4)
+            recurrent = tuple((index + 1) % interval > 0 for index in range(layers))
+        elif isinstance(kinds, list) and len(kinds) >= layers:
+            recurrent = tuple(kind == "linear_attention" for kind in kinds[:layers])
+        else:
+            raise settings.invalid("layer_types", f"a list for {layers} layers")
+        key_heads, value_heads = settings.size("linear_num_key_heads"), settings.size("linear_num_value_heads")
+        if value_heads % key_heads:
+            raise settings.invalid("linear_num_key_heads", f"a divisor of the {value_heads} value heads")
+        if (taps := settings.size("linear_conv_kernel_dim", 4)) > _MAX_TAPS:
+            raise settings.invalid("linear_conv_kernel_dim", f"at most {_MAX_TAPS}")
+        key_dim, value_dim = settings.size("linear_key_head_dim"), settings.size("linear_value_head_dim")
+        return cls(key_heads, value_heads, key_dim, value_dim, taps, bool(settings.get("tiled_value_heads")), recurrent)
 
 
 @dataclass(frozen=True)
@@ -147,41 +145,45 @@ class DecoderConfig:
     rope: Rope
     rotary_dim: int  # how much of each head is rotated
     experts: ExpertConfig | None
+    latent: LatentConfig | None
+    delta_net: DeltaNetConfig | None
 
     @classmethod
     def parse(
         cls,
         settings: Settings,
         *,
-        default_head_dim: int | None = None,
-        default_rms_eps: float = 1e-6,
         default_rotary_share: float = 1,
         experts: ExpertConfig | None = None,
+        latent: LatentConfig | None = None,
+        delta_net: DeltaNetConfig | None = None,
     ) -> Self:
         # transformers 5 nests the RoPE settings in rope_parameters, and earlier versions in rope_scaling.
         settings = settings.with_rope_of("rope_parameters").with_rope_of("rope_scaling")
-        _refuse_missing_features(settings)
+        _refuse_missing_features(settings, hybrid=delta_net is not None)
         if default_rotary_share == 1:
             settings.refuse_unless("partial_rotary_factor", 1)
         for key in () if experts else ("num_experts", "num_local_experts"):
             settings.refuse_unless(key, 0)
         width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-        head_dim = settings.size("head_dim", default_head_dim or width // heads)
+        head_dim = latent.qk_rope_head_dim if latent else settings.size("head_dim", width // heads)
         config = cls(
             model_type=settings.get("model_type"),
             vocab_size=settings.size("vocab_size"),
             max_position_embeddings=settings.size("max_position_embeddings", 2048),
             hidden_size=width,
-            intermediate_size=settings.size("intermediate_size"),
+            intermediate_size=settings.size("intermediate_size", experts.moe_intermediate_size if experts else None),
             num_hidden_layers=settings.size("num_hidden_layers"),
             num_attention_heads=heads,
-            num_key_value_heads=settings.size("num_key_value_heads", heads),
+            num_key_value_heads=1 if latent else settings.size("num_key_value_heads", heads),
             head_dim=head_dim,
-            rms_norm_eps=settings.positive("rms_norm_eps", default_rms_eps),
+            rms_norm_eps=settings.positive("rms_norm_eps", 1e-6),
             tie_word_embeddings=bool(settings.get("tie_word_embeddings")),
             rope=Rope.parse(settings),
             rotary_dim=int(head_dim * settings.positive("partial_rotary_factor", default_rotary_share) + 1e-6),
             experts=experts,
+            latent=latent,
+            delta_net=delta_net,
         )
         if heads % config.num_key_value_heads:
             raise settings.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
@@ -192,7 +194,7 @@ class DecoderConfig:
         return config
 
 
-def _refuse_missing_features(settings: Settings) -> None:
+def _refuse_missing_features(settings: Settings, hybrid: bool) -> None:
     for key, neutral in _NEUTRAL.items():
         settings.refuse_unless(key, *neutral)
     # Qwen configs name a window that use_sliding_window then switches off.
@@ -201,7 +203,7 @@ def _refuse_missing_features(settings: Settings) -> None:
     if not isinstance(layer_types := settings.get("layer_types", []), list):
         raise settings.invalid("layer_types", "a list")
     for kind in layer_types:
-        if kind != "full_attention":
+        if kind != "full_attention" and not (hybrid and kind == "linear_attention"):
             raise settings.unsupported(f"layer_types with {kind!r}")
     if keys := settings.get("unsupported_gguf_keys"):
         raise settings.unsupported(", ".join(keys))

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forerun.backends.ops import Linear, Ops, Rows
+from forerun.backends.ops import Ops, Rows
 from forerun.checkpoint.gguf_names import ROPE_FACTORS
-from forerun.checkpoint.tensor import Floats, Tensor
+from forerun.checkpoint.tensor import Tensor
 from forerun.models.config import DecoderConfig
-from forerun.models.layers import Attention, Mlp, RmsNorm
+from forerun.models.delta_net import GatedDeltaNet
+from forerun.models.layers import Mixer, Mlp, RmsNorm, narrowed
 from forerun.models.moe import Moe
 from forerun.models.weights import Weights
 
@@ -17,79 +18,82 @@ from forerun.models.weights import Weights
 @dataclass(frozen=True)
 class Layer:
     input_layernorm: RmsNorm
-    self_attn: Attention
+    mixer: Mixer
     post_attention_layernorm: RmsNorm
     mlp: Mlp | Moe
 
+    def __call__(self, ops: Ops[Rows], x: Rows, angles: Rows, outputs: tuple[str, ...]) -> Rows:
+        x = self.mixer(ops, self.input_layernorm(ops, x), angles, narrowed(ops, x, outputs), outputs)
+        return self.mlp(ops, self.post_attention_layernorm(ops, x), residual=x)
+
 
 class Decoder:
-    outputs = ("logits",)
+    outputs = ("logits", "hidden", "hidden_pre_norm")
 
     def __init__(
         self,
         config: DecoderConfig,
         weights: Weights,
-        attention: Callable[[DecoderConfig, Weights, str], Attention],
+        attention: Callable[[DecoderConfig, Weights, str], Mixer],
         mlp: Callable[[DecoderConfig, Weights, str], Mlp] = Mlp,
     ) -> None:
-        def feed_forward(index: int) -> Mlp | Moe:
-            name, moe = f"model.layers.{index}.mlp", config.experts
-            return (
-                Moe(config, moe, weights, name)
-                if moe and index >= moe.first_k_dense_replace
-                else mlp(config, weights, name)
-            )
-
-        self.config = config
+        self.config, self._attention, self._mlp = config, attention, mlp
         self.embed_tokens = weights.take("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
         self.layers = [
-            Layer(
-                RmsNorm(config, weights, f"model.layers.{i}.input_layernorm"),
-                attention(config, weights, f"model.layers.{i}.self_attn"),
-                RmsNorm(config, weights, f"model.layers.{i}.post_attention_layernorm"),
-                feed_forward(i),
+            self.new_layer(
+                weights,
+                f"model.layers.{i}",
+                recurrent=bool(config.delta_net and config.delta_net.recurrent_layers[i]),
+                dense=bool(config.experts and i < config.experts.first_k_dense_replace),
             )
             for i in range(config.num_hidden_layers)
         ]
         self.norm = RmsNorm(config, weights, "model.norm")
         self.lm_head = _output_head(config, weights, self.embed_tokens)
-        self.rope_divisors = _rope_divisors(config, weights)
+        stored = weights.take(ROPE_FACTORS, config.rotary_dim // 2).floats() if weights.peek(ROPE_FACTORS) else None
+        self._frequencies = config.rope.scaled_frequencies(config.rotary_dim, stored)
         self.tensors = weights.taken
+        self.mixers = [layer.mixer for layer in self.layers]
+
+    def new_layer(self, weights: Weights, name: str, *, recurrent: bool = False, dense: bool = False) -> Layer:
+        """By default, the kind that a draft head has: full attention, and experts if the family has any."""
+        config, delta_net, moe = self.config, self.config.delta_net, self.config.experts
+        return Layer(
+            RmsNorm(config, weights, f"{name}.input_layernorm"),
+            GatedDeltaNet(config, delta_net, weights, f"{name}.linear_attn")
+            if delta_net and recurrent
+            else self._attention(config, weights, f"{name}.self_attn"),
+            RmsNorm(config, weights, f"{name}.post_attention_layernorm"),
+            Moe(config, moe, weights, f"{name}.mlp")
+            if moe and not dense
+            else self._mlp(config, weights, f"{name}.mlp"),
+        )
+
+    def angles(self, ops: Ops[Rows]) -> Rows:
+        yarn = self.config.rope.yarn
+        return ops.rope_angles(self._frequencies, yarn.attention_factor if yarn else 1)
 
     def forward(self, ops: Ops[Rows]) -> Mapping[str, Rows]:
-        x = ops.embed(self.embed_tokens)
-        angles = ops.rope_angles(self._frequencies())
+        x, angles = ops.embed(self.embed_tokens), self.angles(ops)
         for layer in self.layers:
-            x = layer.self_attn(ops, layer.input_layernorm(ops, x), angles, residual=x)
-            if layer is self.layers[-1]:
-                x = ops.select(x, "logits")  # the other rows have now left all their keys and values
-            x = layer.mlp(ops, layer.post_attention_layernorm(ops, x), residual=x)
-        return {"logits": ops.linear(self.norm(ops, x), self.lm_head)}
-
-    def kv_values_per_token(self) -> int:
-        return sum(2 * layer.self_attn.kv_heads * layer.self_attn.head_dim for layer in self.layers)
-
-    def _frequencies(self) -> Floats:
-        rope = self.config.rope
-        frequencies = rope.frequencies(self.config.rotary_dim) / np.float32(rope.linear_factor)
-        return frequencies if self.rope_divisors is None else frequencies / self.rope_divisors
+            x = layer(ops, x, angles, self.outputs if layer is self.layers[-1] else ())
+        hidden = self.norm(ops, x)
+        return {
+            "logits": ops.logits(ops.select(hidden, "logits"), self.lm_head),
+            "hidden": ops.select(hidden, "hidden"),
+            "hidden_pre_norm": ops.select(x, "hidden_pre_norm"),
+        }
 
 
-def _output_head(config: DecoderConfig, weights: Weights, embedding: Tensor) -> Linear:
+def _output_head(config: DecoderConfig, weights: Weights, embedding: Tensor) -> Tensor:
     stored = weights.peek("lm_head.weight")
     # Some tied checkpoints store a copy; some fine-tunes train a head and leave the config saying "tied".
     if config.tie_word_embeddings and (stored is None or _same_values(stored, embedding)):
         weights.skip("lm_head.weight")
-        return Linear(embedding)
-    return weights.linear("lm_head", config.vocab_size, config.hidden_size)
+        return embedding
+    return weights.take("lm_head.weight", config.vocab_size, config.hidden_size)
 
 
 def _same_values(a: Tensor, b: Tensor) -> bool:
     a, b = a.as_stored(), b.as_stored()
     return a.shape == b.shape and all(np.array_equal(a.read(rows), b.read(rows)) for rows in a.slabs())
-
-
-def _rope_divisors(config: DecoderConfig, weights: Weights) -> Floats | None:
-    if weights.peek(ROPE_FACTORS):
-        return weights.take(ROPE_FACTORS, config.rotary_dim // 2).floats()
-    return config.rope.llama3_divisors(config.rotary_dim)

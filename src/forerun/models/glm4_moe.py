@@ -2,28 +2,26 @@
 
 from functools import partial
 
-from forerun.models.config import DecoderConfig, ExpertConfig, Settings
+from forerun.models.config import DecoderConfig, ExpertConfig
 from forerun.models.decoder import Decoder
 from forerun.models.layers import Attention
+from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
 
 def build(settings: Settings, weights: Weights) -> Decoder:
-    experts = ExpertConfig.parse(
-        settings,
-        "n_routed_experts",
-        sigmoid=True,
-        norm_topk_prob=bool(settings.get("norm_topk_prob", True)),
-        routed_scaling_factor=settings.positive("routed_scaling_factor", 1),
-        n_group=settings.size("n_group", 1),
-        topk_group=settings.size("topk_group", 1),
-        n_shared_experts=settings.size("n_shared_experts", 1, least=0),
-        first_k_dense_replace=settings.size("first_k_dense_replace", 1, least=0),
-    )
-    config = DecoderConfig.parse(settings, default_rms_eps=1e-5, default_rotary_share=0.5, experts=experts)
-    # The layers after the backbone are its draft head, which changes no output.
-    for index in range(settings.size("num_nextn_predict_layers", 1, least=0)):
-        if not weights.skip_module(f"model.layers.{config.num_hidden_layers + index}"):
-            break
+    settings = settings.with_defaults(rms_norm_eps=1e-5)
+    config = DecoderConfig.parse(settings, default_rotary_share=0.5, experts=ExpertConfig.parse_grouped(settings))
     bias, qk_norm = bool(settings.get("attention_bias")), bool(settings.get("use_qk_norm"))
     return Decoder(config, weights, partial(Attention, qkv_bias=bias, qk_norm=qk_norm))
+
+
+def build_vision(settings: Settings, weights: Weights) -> Decoder:
+    """The text tower of GLM-4.5V and 4.6V."""
+    return build(settings.with_defaults(attention_bias=True), weights)
+
+
+def build_solar(settings: Settings, weights: Weights) -> Decoder:
+    """Solar Open has experts in every layer, and rotates whole heads."""
+    defaults = {"first_k_dense_replace": 0, "partial_rotary_factor": 1.0, "head_dim": 128, "rope_theta": 1e6}
+    return build(settings.with_defaults(**defaults), weights)

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from forerun.models.config import DecoderConfig, Settings
+from forerun.models.config import DecoderConfig
 from forerun.models.decoder import Decoder
 from forerun.models.layers import Attention, Mlp
+from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
 

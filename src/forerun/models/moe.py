@@ -21,10 +21,15 @@ class Moe:
         inner = moe.moe_intermediate_size
         mlps = (Mlp(config, weights, f"{name}.experts.{i}", inner=inner) for i in range(moe.num_local_experts))
         self.experts = [Expert(mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight) for mlp in mlps]
-        shared = inner * moe.n_shared_experts
+        shared = moe.shared_expert_intermediate_size or inner * moe.n_shared_experts
         self.shared_experts = Mlp(config, weights, f"{name}.shared_experts", inner=shared) if shared else None
+        gated = moe.shared_expert_intermediate_size > 0
+        self.shared_expert_gate = weights.linear(f"{name}.shared_expert_gate", 1, config.hidden_size) if gated else None
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows) -> Rows:
-        if self.shared_experts:
-            residual = self.shared_experts(ops, x, residual)
+        if shared := self.shared_experts:
+            inner = ops.swiglu(x, shared.gate_proj, shared.up_proj)
+            if self.shared_expert_gate:
+                inner = ops.gate(inner, ops.linear(x, self.shared_expert_gate))
+            residual = ops.linear(inner, shared.down_proj, residual)
         return ops.experts(x, ops.linear(x, self.gate), self.experts, self.routing, residual)

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from forerun.models.config import DecoderConfig, Settings
+from forerun.models.config import DecoderConfig
 from forerun.models.decoder import Decoder
 from forerun.models.layers import Attention
+from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
 
@@ -14,4 +15,4 @@ def attention(settings: Settings) -> partial[Attention]:
 
 
 def build(settings: Settings, weights: Weights) -> Decoder:
-    return Decoder(DecoderConfig.parse(settings, default_head_dim=128), weights, attention(settings))
+    return Decoder(DecoderConfig.parse(settings.with_defaults(head_dim=128)), weights, attention(settings))

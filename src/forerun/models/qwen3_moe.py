@@ -1,8 +1,9 @@
 """Qwen3-MoE (arXiv:2505.09388): Qwen3 with experts, routed by a softmax, in place of each MLP."""
 
 from forerun.models import qwen3
-from forerun.models.config import DecoderConfig, ExpertConfig, Settings
+from forerun.models.config import DecoderConfig, ExpertConfig
 from forerun.models.decoder import Decoder
+from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
 

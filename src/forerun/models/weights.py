@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from forerun.backends.ops import Linear
-from forerun.checkpoint.tensor import FLOAT_TYPES, Tensor
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import FLOAT_TYPES
 from forerun.errors import ModelError
 
 
@@ -20,17 +21,10 @@ class Weights:
     def skip(self, name: str) -> None:
         self._unclaimed.pop(name, None)
 
-    def skip_module(self, module: str) -> bool:
-        """Says whether it had any tensors."""
-        names = [name for name in self._unclaimed if name.startswith(module + ".")]
-        for name in names:
-            del self._unclaimed[name]
-        return bool(names)
-
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self._unclaimed.pop(name, None)
         if tensor is None:
-            raise ModelError(f"{self._source} lacks the tensor {name}: it is incomplete, or not a language model.")
+            raise ModelError(f"{self._source} lacks the tensor {name}, so it is incomplete.")
         if tensor.shape != shape:
             raise ModelError(
                 f"{self._source} does not match its config: {name} is {list(tensor.shape)}, not {list(shape)}."
@@ -39,6 +33,9 @@ class Weights:
             raise ModelError(f"{self._source} stores the vector {name} as {tensor.stored_type.name}, not as floats.")
         self.taken.append(tensor)
         return tensor
+
+    def has_module(self, module: str) -> bool:
+        return any(name.startswith(module + ".") for name in self._unclaimed)
 
     def linear(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         weight = self.take(f"{module}.weight", outputs, inputs)

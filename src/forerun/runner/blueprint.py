@@ -3,15 +3,19 @@
 import os
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from forerun.checkpoint.quantize import with_native_types, with_quant
-from forerun.checkpoint.source import Checkpoint, open_checkpoint
-from forerun.checkpoint.tensor import WeightType
-from forerun.errors import ArgumentError, ForerunWarning
+from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.mtp import StoredHead
+from forerun.checkpoint.quantize import needs_floats, with_gguf_types, with_native_types, with_quant
+from forerun.checkpoint.source import open_checkpoint
+from forerun.checkpoint.tensor import Tensor
+from forerun.checkpoint.types import TensorType
+from forerun.errors import ArgumentError, ForerunWarning, ModelError
 from forerun.models.decoder import Decoder
 from forerun.models.families import build_network
+from forerun.models.mtp import MtpLayer, build_head
 from forerun.options import SamplingOptions, check_option
 from forerun.text.loading import load_tokenizer
 from forerun.text.tokenizer import Tokenizer
@@ -19,33 +23,77 @@ from forerun.text.tokenizer import Tokenizer
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
+def _head(checkpoint: Checkpoint, network: Decoder) -> tuple[list[MtpLayer], str]:
+    stored, finding = checkpoint.head, checkpoint.head.finding
+    try:
+        if stored.tensors:
+            return build_head(network, stored), finding
+    except ModelError as error:
+        finding = str(error).removesuffix(".")
+    if stored.tensors or stored.unusable:
+        warnings.warn(f"{checkpoint.name} runs without its MTP head: {finding}.", ForerunWarning, stacklevel=2)
+    return [], finding
+
+
 @dataclass(frozen=True)
 class Blueprint:
     checkpoint: Checkpoint
     network: Decoder
     tokenizer: Tokenizer
+    head: list[MtpLayer]
+    head_finding: str  # the prefix that its tensors had, or why there is none
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], quant: str | None, *, to_run: bool = True) -> Self:
-        """`to_run` also converts the weight types that have no kernels."""
-        checkpoint = with_quant(open_checkpoint(model), quant)
-        if to_run:
-            checkpoint = with_native_types(checkpoint)
+        return cls.of(open_checkpoint(model), quant, to_run=to_run)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, quant: str | None, *, to_run: bool = True, skip_head: str = "") -> Self:
+        """Tensors get types that have kernels or, unless `to_run`, that GGUF has. `skip_head` gives the reason."""
+        if checkpoint.is_only_a_head:
+            raise ModelError(
+                f"{checkpoint.name} holds only a draft head. Give it as spec_draft_model (--draft-model), "
+                "beside the model that it belongs to."
+            )
+        checkpoint = with_quant(replace(checkpoint, head=StoredHead(skip_head)) if skip_head else checkpoint, quant)
+        checkpoint = with_native_types(checkpoint) if to_run else with_gguf_types(checkpoint)
         network = build_network(checkpoint)
-        return cls(checkpoint, network, load_tokenizer(checkpoint, network.config.vocab_size))
+        tokenizer = load_tokenizer(checkpoint, network.config.vocab_size)
+        return cls(checkpoint, network, tokenizer, *_head(checkpoint, network))
+
+    def with_head_from(self, other: Checkpoint, quant: str | None) -> Self:
+        stored = with_native_types(with_quant(replace(other, tensors={}), quant)).head
+        try:
+            if not stored.tensors:
+                raise ModelError(f"{stored.finding}.")
+            if (size := other.config.get("vocab_size")) not in (None, ours := self.network.config.vocab_size):
+                raise ModelError(f"its vocabulary has {size} tokens, not {ours}.")
+            return replace(self, head=build_head(self.network, stored), head_finding=stored.finding)
+        except ModelError as error:
+            raise ArgumentError(f"{other.name} is no MTP head for {self.checkpoint.name}: {error}") from None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.network.tensors, *(tensor for layer in self.head for tensor in layer.tensors)]
 
     @property
     def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.network.tensors)
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     @property
-    def matrix_types(self) -> list[WeightType]:
+    def matrix_types(self) -> list[TensorType]:
         """The commonest first."""
-        counts = Counter(tensor.type for tensor in self.network.tensors if len(tensor.shape) > 1)
-        return [weight_type for weight_type, _ in counts.most_common()]
+        counts = Counter(tensor.type for tensor in self.tensors if not needs_floats(tensor))
+        return [tensor_type for tensor_type, _ in counts.most_common()]
+
+    @property
+    def state_bytes(self) -> int:
+        """Of recurrent state, for each sequence."""
+        return sum(mixer.state_bytes for mixer in self.network.mixers)
 
     def kv_bytes_per_token(self, kv_type: str) -> int:
-        return self.network.kv_values_per_token() * {"f16": 2, "f32": 4}[kv_type]
+        mixers = [*self.network.mixers, *(layer.block.mixer for layer in self.head)]
+        return sum(mixer.cached_values for mixer in mixers) * {"f16": 2, "f32": 4}[kv_type]
 
     def sampling_defaults(self) -> dict[str, Any]:
         """What the model's generation config asks for. One that says nothing means greedy."""

@@ -14,21 +14,27 @@ _WORKING_BYTES = 128 << 20  # activations, logits and loading buffers
 _SMALLEST_DEFAULT_CONTEXT = 512
 _POOL_CONTEXTS = 32  # full contexts that the pool may hold; pages take memory only once used
 _POOL_SHARE = 0.8  # of what the weights leave, unless the user asks for a context that needs more
+_STATE_SHARE = 0.25  # likewise, for the recurrent states of sequences after the first
+_MAX_STATES = 64  # they too take memory only once used
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     ctx_size: int
     pages: int
+    states: int
 
 
 def plan_memory(models: Sequence[Blueprint], kv_type: str, ctx_size: int | None, available: int) -> MemoryPlan:
     """The first model is the target. Each gets the same number of pages."""
     name, trained = models[0].checkpoint.name, models[0].network.config.max_position_embeddings
     weights = sum(model.weight_bytes for model in models)
-    page_bytes = PAGE_TOKENS * sum(model.kv_bytes_per_token(kv_type) for model in models)
-    left = available - weights - _WORKING_BYTES
-    pool = int(left * _POOL_SHARE) // page_bytes
+    page_bytes = PAGE_TOKENS * max(1, sum(model.kv_bytes_per_token(kv_type) for model in models))
+    state_bytes = sum(model.state_bytes for model in models)
+    working = _WORKING_BYTES + state_bytes
+    left = available - weights - working
+    more_states = max(0, min(_MAX_STATES - 1, int(left * _STATE_SHARE) // max(1, state_bytes)))
+    pool = int((left - more_states * state_bytes) * _POOL_SHARE) // page_bytes
     context = ctx_size or min(trained, max(pool * PAGE_TOKENS, _SMALLEST_DEFAULT_CONTEXT))
     pages = pages_for(context)
     if pages * page_bytes > left:
@@ -39,7 +45,7 @@ def plan_memory(models: Sequence[Blueprint], kv_type: str, ctx_size: int | None,
         raise NotEnoughMemoryError(
             f"Not enough memory for {name}: it needs {format_bytes(weights)} for weights, "
             f"{format_bytes(pages * page_bytes)} for a context of {context:,} tokens and "
-            f"{format_bytes(_WORKING_BYTES)} to work in, but {format_bytes(available)} is available. {fix}"
+            f"{format_bytes(working)} to work in, but {format_bytes(available)} is available. {fix}"
         )
     if context > trained:
         warnings.warn(
@@ -47,4 +53,5 @@ def plan_memory(models: Sequence[Blueprint], kv_type: str, ctx_size: int | None,
             ForerunWarning,
             stacklevel=3,
         )
-    return MemoryPlan(context, max(pages, min(pool, _POOL_CONTEXTS * pages)))
+    pages = max(pages, min(pool, _POOL_CONTEXTS * pages))
+    return MemoryPlan(context, pages, 1 + min(more_states, (left - pages * page_bytes) // max(1, state_bytes)))

@@ -1,55 +1,120 @@
-"""A loaded model and its KV pages."""
+"""llm.model: single passes of the backbone and of its draft head, the same for every family."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from forerun.backends.cpu import CpuBackend
-from forerun.backends.ops import Backend, Segment
-from forerun.cache.pages import PagePool, PageTable
-from forerun.checkpoint.tensor import Floats
-from forerun.errors import ArgumentError, NotEnoughMemoryError
-from forerun.runner.blueprint import Blueprint
-from forerun.system import default_threads, format_bytes
+import numpy as np
+from numpy.typing import ArrayLike
+
+from forerun.backends.ops import UNDO_TOKENS
+from forerun.cache.pages import PageTable
+from forerun.checkpoint.types import Floats
+from forerun.errors import ArgumentError, ContextLengthError, ForerunError
+from forerun.options import check_token_ids, is_whole
+from forerun.runner.caches import Caches, MtpCaches, need_room
+from forerun.runner.loaded import LoadedModel
+from forerun.runner.runner import Feed, Runner
 
 
-def open_backend(device: str, threads: int | None) -> Backend:
-    if device == "cpu":
-        return CpuBackend(threads or default_threads())
-    try:
-        from forerun.backends.eager import EagerBackend
-    except ImportError:
-        raise ArgumentError(f"The device {device} needs PyTorch: pip install torch.") from None
-    return EagerBackend()
+class BackboneOutput(NamedTuple):
+    hidden_pre_norm: Floats  # [tokens, hidden size]
+    hidden: Floats  # after the final norm: what the head takes
+    logits: Floats  # [tokens, vocabulary]
 
 
-class Feed(NamedTuple):
-    """New tokens for one sequence, whose cache can reach far enough to hold them."""
+class MtpStepOutput(NamedTuple):
+    recycle_hidden: Floats  # [pairs, hidden size]; stands in for the backbone's state in the next draft step
+    logits: Floats  # [pairs, vocabulary]
 
-    cache: PageTable
-    tokens: Sequence[int]
-    logit_rows: int  # how many of the last tokens need logits
+
+def no_head(finding: str) -> ArgumentError:
+    return ArgumentError(
+        f"This model has no MTP head to draft with: {finding}. Load a checkpoint that has one, "
+        "or give the head's own file as spec_draft_model (--draft-model)."
+    )
 
 
 class Model:
-    def __init__(self, blueprint: Blueprint, backend: Backend, kv_type: str, pages: int) -> None:
-        self.config = blueprint.network.config
-        self.pool = PagePool(pages)
-        try:
-            self._program = backend.load(blueprint.network, kv_type, pages)
-        except MemoryError:
-            raise NotEnoughMemoryError(
-                f"The system refused memory for {blueprint.checkpoint.name}, whose weights take "
-                f"{format_bytes(blueprint.weight_bytes)}. Set ctx_size (-c) lower, or use fewer bits (--quant q4_0)."
-            ) from None
+    """Arrays are float32. Each call goes on from what its caches hold, and adds to them."""
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Floats]:
-        """One pass; gives each feed's logits. The new slots count only once the caller keeps them."""
-        segments = []
-        for cache, tokens, rows in feeds:
-            cache.reserve(cache.length + len(tokens))
-            segments.append(Segment(tokens, cache.length, cache.length, cache.pages, {"logits": rows}))
-        logits, start, parts = self._program.run(segments)["logits"], 0, []
-        for feed in feeds:
-            parts.append(logits[start : start + feed.logit_rows])
-            start += feed.logit_rows
-        return parts
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+
+    @property
+    def has_mtp(self) -> bool:
+        return bool(self._loaded.head)
+
+    @property
+    def mtp_layers(self) -> int:
+        return len(self._loaded.head)
+
+    @property
+    def mtp_detection(self) -> str:
+        """The prefix under which the head's tensors were found, or why there is no head."""
+        return self._loaded.head_finding
+
+    def new_caches(self) -> Caches:
+        return Caches(self._loaded)
+
+    def new_mtp_caches(self) -> MtpCaches:
+        if not self.has_mtp:
+            raise no_head(self.mtp_detection)
+        return MtpCaches(self._loaded)
+
+    def forward_hidden(self, token_ids: Sequence[int], caches: Caches) -> BackboneOutput:
+        """One pass, whose logits are bit for bit those of LLM.logits()."""
+        self._check_caches(caches, Caches, "new_caches")
+        rows = self._run(self._loaded.backbone, caches._tables[0], self._ids(token_ids), BackboneOutput._fields)
+        return BackboneOutput(*rows)
+
+    def forward_mtp(
+        self, token_ids: Sequence[int], hidden: ArrayLike, caches: MtpCaches, layer: int = 0
+    ) -> MtpStepOutput:
+        """Row i pairs hidden[i] with token_ids[i], the token after it, and predicts the token after that."""
+        if not self.has_mtp:
+            raise no_head(self.mtp_detection)
+        self._check_caches(caches, MtpCaches, "new_mtp_caches")
+        if not is_whole(layer) or not 0 <= layer < self.mtp_layers:
+            raise ArgumentError(f"layer must be from 0 to {self.mtp_layers - 1}, not {layer!r:.40}.")
+        ids = self._ids(token_ids)
+        try:
+            states = np.asarray(hidden, np.float32)
+        except (TypeError, ValueError):
+            raise ArgumentError(f"hidden must be an array of numbers, not {type(hidden).__name__}.") from None
+        if states.shape != (shape := (len(ids), self._loaded.config.hidden_size)):
+            raise ArgumentError(f"hidden must have a row for each token: {list(shape)}, not {list(states.shape)}.")
+        runner, table = self._loaded.head[layer], caches._tables[layer]
+        return MtpStepOutput(*self._run(runner, table, ids, ("hidden", "logits"), np.ascontiguousarray(states)))
+
+    def _check_caches(self, caches: object, kind: type[Caches | MtpCaches], maker: str) -> None:
+        if not isinstance(caches, kind) or caches._model is not self._loaded:
+            raise ArgumentError(f"caches must come from this model's {maker}().")
+
+    def _ids(self, token_ids: object) -> list[int]:
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise ArgumentError(f"token_ids must be a list of token ids, not {type(ids).__name__}.")
+        return check_token_ids(ids, self._loaded.config.vocab_size, "token_ids")
+
+    def _run(
+        self, runner: Runner, table: PageTable, ids: list[int], outputs: Sequence[str], features: Floats | None = None
+    ) -> list[Floats]:
+        config = self._loaded.config
+        if not ids:
+            return [
+                np.empty((0, config.vocab_size if name == "logits" else config.hidden_size), np.float32)
+                for name in outputs
+            ]
+        with self._loaded.lock:
+            self._loaded.reclaim()
+            if table.length < table.settled:
+                raise ForerunError("An interrupted call spoiled these caches. Truncate them to 0, or make new ones.")
+            if (end := table.length + len(ids)) > self._loaded.ctx_size:
+                raise ContextLengthError(
+                    f"These caches would hold {end:,} tokens, but the context holds {self._loaded.ctx_size:,}. "
+                    "Raise ctx_size."
+                )
+            need_room(table, end)
+            [rows] = runner.forward([Feed(table, ids, dict.fromkeys(outputs, len(ids)), UNDO_TOKENS, features)])
+            table.keep(end)
+        return [rows[name] for name in outputs]

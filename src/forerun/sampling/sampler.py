@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from forerun import _native
-from forerun.checkpoint.tensor import Floats
+from forerun.checkpoint.types import Floats
 from forerun.errors import ModelError
 
 _COLDEST = 1e-6  # below this the scaled logits overflow, and the draw is the argmax anyway

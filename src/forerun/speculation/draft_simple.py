@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from forerun.cache.pages import PageTable
 from forerun.errors import ArgumentError, ModelError
 from forerun.runner.blueprint import Blueprint
-from forerun.runner.model import Feed, Model
+from forerun.runner.loaded import LoadedModel
+from forerun.runner.runner import Feed
 from forerun.sampling.sampler import confidence
-from forerun.speculation.protocol import DraftRequest
+from forerun.speculation.protocol import Drafter, DraftRequest
 
 
 def check_same_tokenizer(target: Blueprint, draft: Blueprint) -> None:
@@ -49,10 +50,10 @@ class _Sequence:
         self.confirmed = len(text)
 
 
-class DraftSimple:
+class DraftSimple(Drafter):
     default_length = 3
 
-    def __init__(self, model: Model, target_vocab_size: int, batch_size: int) -> None:
+    def __init__(self, model: LoadedModel, target_vocab_size: int, batch_size: int) -> None:
         self._model, self._batch_size = model, batch_size
         self._vocab_size = min(model.config.vocab_size, target_vocab_size)
         self._sequences: dict[Hashable, _Sequence] = {}
@@ -70,7 +71,7 @@ class DraftSimple:
             del self._sequences[key]
 
     def _prepare(self, request: DraftRequest) -> bool:
-        sequence = self._sequences.setdefault(request.key, _Sequence(PageTable(self._model.pool)))
+        sequence = self._sequences.setdefault(request.key, _Sequence(self._model.backbone.new_cache()))
         sequence.follow(request.tokens)
         # A token that this model lacks ends drafting for the sequence, since it could never be fed.
         return max(sequence.tokens[sequence.cache.length :]) < self._vocab_size
@@ -84,12 +85,14 @@ class DraftSimple:
             if length <= min(cache.reach, self._model.config.max_position_embeddings):
                 end = min(length, cache.length + max(2, self._batch_size // len(active)))
                 cache.reserve(end)
-                feeds.append(Feed(cache, sequence.tokens[cache.length : end], int(end == length and request.limit > 0)))
+                wanted = {"logits": int(end == length and request.limit > 0)}
+                undo = max(0, end - sequence.confirmed + 1)  # as far back as follow() goes
+                feeds.append(Feed(cache, sequence.tokens[cache.length : end], wanted, undo))
                 fed.append((request, draft, sequence))
-        for feed, logits, (request, draft, sequence) in zip(feeds, self._model.forward(feeds), fed, strict=True):
+        for feed, rows, (request, draft, sequence) in zip(feeds, self._model.backbone.forward(feeds), fed, strict=True):
             feed.cache.keep(feed.cache.length + len(feed.tokens))
-            if feed.logit_rows:
-                row = logits[0, : self._vocab_size]
+            if feed.wanted["logits"]:
+                row = rows["logits"][0, : self._vocab_size]
                 try:
                     token = request.sampler.sample(row, sequence.tokens)
                 except ModelError:
@@ -98,5 +101,5 @@ class DraftSimple:
                     continue
                 draft.append(token)
                 sequence.tokens.append(token)
-            if len(draft) < request.limit:
+            if len(draft) < min(request.limit, self._model.backbone.max_undo):
                 yield request, draft

@@ -4,21 +4,18 @@ Prompt lookup (Saxena, 2023), with the rules of llama.cpp's `ngram-simple`.
 """
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
-from forerun.speculation.protocol import DraftRequest
+from forerun.speculation.protocol import Drafter, DraftRequest
 
 
-class NgramSimple:
+class NgramSimple(Drafter):
     def __init__(self, n: int = 12, m: int = 48) -> None:
         self._n = n
         self.default_length = m
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         return [self._continuation(request.tokens)[: request.limit] if request.limit else [] for request in requests]
-
-    def release(self, key: Hashable) -> None:
-        pass
 
     def _continuation(self, tokens: "array[int]") -> list[int]:
         n, m, pending = self._n, self.default_length, len(tokens) - 1

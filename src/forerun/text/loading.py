@@ -6,8 +6,8 @@ from typing import Any
 
 import tokenizers
 
+from forerun.checkpoint.checkpoint import Checkpoint
 from forerun.checkpoint.files import foreign_file, read_json, read_model_text
-from forerun.checkpoint.source import Checkpoint
 from forerun.errors import ModelError
 from forerun.text.gguf_tokenizer import from_metadata
 from forerun.text.tokenizer import Tokenizer, missing_tokenizer

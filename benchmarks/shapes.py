@@ -1,0 +1,148 @@
+"""Writes Q4_K_M files of random weights at real models' sizes, and compares their logits in both engines."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from common import parser, peer_program, table_head, table_row
+from safetensors.torch import save_file
+
+from forerun import LLM
+from forerun.jobs.convert import convert
+
+_QWEN = {
+    "head_dim": 256,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3.5-0.8b": {
+        **_QWEN,
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "linear_num_value_heads": 16,
+        "vocab_size": 248320,
+        "tie_word_embeddings": True,
+    },
+    "qwen3.5-35b-a3b-4-layers": {
+        **_QWEN,
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 4,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "linear_num_value_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "vocab_size": 8192,
+    },
+    "glm-4.5-air-3-layers": {
+        "model_type": "glm4_moe",
+        "num_hidden_layers": 3,
+        "hidden_size": 4096,
+        "intermediate_size": 10944,
+        "num_attention_heads": 96,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "attention_bias": True,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1408,
+        "vocab_size": 8192,
+    },
+}
+TEXT = "The quick brown fox jumps over 12345 lazy dogs, and then it sleeps."
+
+
+def tensor_shapes(config: transformers.PreTrainedConfig) -> dict[str, torch.Size]:
+    """The dense Qwen3.5 also gets its MTP head."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
+    if config.model_type == "qwen3_5_text":
+        block = {name: shape for name, shape in shapes.items() if name.startswith("model.layers.3.")}
+        shapes |= {name.replace("model.layers.3", "mtp.layers.0"): shape for name, shape in block.items()}
+        norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        shapes |= {f"mtp.{name}.weight": shapes["model.norm.weight"] for name in norms}
+        shapes["mtp.fc.weight"] = torch.Size([config.hidden_size, 2 * config.hidden_size])
+    return shapes
+
+
+def random_tensors(config: transformers.PreTrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    torch.manual_seed(0)
+    noise = torch.randn(10_000_019, dtype=torch.bfloat16)  # a prime, so that no two rows repeat it alike
+    for name, shape in tensor_shapes(config).items():
+        if "norm" in name:
+            zero_centred = config.model_type.startswith("qwen") and "linear_attn" not in name
+            yield name, torch.full(shape, 1.0 - zero_centred)
+        else:
+            # With a large embedding, each layer changes the state only in part, as trained layers do.
+            scale = 3 if "embed" in name else shape[-1] ** -0.5
+            values = (scale * noise.roll(int(torch.randint(len(noise), ())))).repeat(shape.numel() // len(noise) + 1)
+            yield name, values[: shape.numel()].view(shape).clone()
+
+
+def write_model(settings: dict[str, Any], out: Path, quantize: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        folder, config = Path(scratch), transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
+        config.save_pretrained(folder)
+        for index, (name, tensor) in enumerate(random_tensors(config)):
+            save_file({name: tensor}, folder / f"{index}.safetensors")
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        vocabulary = {token: index for index, token in enumerate([*alphabet, "th"])}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("t", "h")]))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
+        tokenizer.save(str(folder / "tokenizer.json"))
+        convert(folder, folder / "bf16.gguf")
+        subprocess.run([quantize, folder / "bf16.gguf", folder / "out.gguf", "Q4_K_M"], check=True, capture_output=True)
+        (folder / "out.gguf").replace(out)
+
+
+def compare_logits(model: Path, results: Path) -> tuple[str, str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch) / "results.gguf"
+        subprocess.run(
+            [results, "-m", model, "-p", TEXT, "-c", "512", "--output", out], check=True, capture_output=True
+        )
+        stored = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(out).tensors}
+    ours = LLM(model).logits(stored["tokens"])
+    theirs = stored["logits"].reshape(ours.shape)
+    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    return (
+        f"{np.median(errors):.2%} ({errors.max():.2%})",
+        f"{(ours.argmax(1) == theirs.argmax(1)).sum()} of {len(ours)}",
+    )
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("folder", type=Path, help="where the files go; those that are there already are kept")
+    options.add_argument("--shape", choices=SHAPES, action="append", help="make only these")
+    arguments = options.parse_args()
+    quantize, results = (peer_program(arguments.peer, name) for name in ("llama-quantize", "llama-results"))
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    table_head("Model", "Difference of a row of logits, median (largest)", "Same top token")
+    for name in arguments.shape or SHAPES:
+        if not (model := arguments.folder.resolve() / f"{name}.gguf").exists():
+            write_model(SHAPES[name], model, quantize)
+        table_row(name, *compare_logits(model, results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""The one form in which every kind of model file ends."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoint.mtp import StoredHead
+from forerun.checkpoint.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Hardly more than headers has been read. Names are Hugging Face's throughout."""
+
+    name: str  # as the user gave it
+    path: Path
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    head: StoredHead
+    gguf_metadata: dict[str, Any] | None = None
+
+    @property
+    def is_only_a_head(self) -> bool:
+        has_layers = any(name.startswith("model.layers.") for name in self.tensors)
+        return not has_layers and (bool(self.head.tensors) or self.head.unusable)

@@ -1,0 +1,89 @@
+"""Turns a GGUF file into a Checkpoint."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoint import gguf_names, mtp
+from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.experts import unstack_experts
+from forerun.checkpoint.gguf_file import read_gguf
+from forerun.checkpoint.gguf_settings import SAMPLING, config_from_metadata
+from forerun.checkpoint.mla import split_latent_projections
+from forerun.checkpoint.tensor import Tensor
+from forerun.errors import ModelError
+
+_NOT_TEXT = ("v.", "a.", "mm.")  # the vision and audio towers, which some converters keep in the file
+
+
+def _fused_parts(module: str, rows: int, config: Mapping[str, Any], recurrent: bool) -> dict[str, int]:
+    """The parts of a tensor that holds several, with their rows. The first takes what the others leave."""
+
+    def size(*keys: str) -> int:
+        first, second = (value if type(value := config.get(key)) is int else 0 for key in keys)
+        return first * second
+
+    if module == "attn_qkv_gate":
+        return {"attn_qkv": rows - (gate := size("linear_num_value_heads", "linear_value_head_dim")), "attn_gate": gate}
+    if module == "ssm_beta_alpha":
+        return {"ssm_beta": rows - rows // 2, "ssm_alpha": rows // 2}
+    if module == "attn_qkv" and not recurrent:
+        kv = size("num_key_value_heads" if "num_key_value_heads" in config else "num_attention_heads", "head_dim")
+        return {"attn_q": rows - 2 * kv, "attn_k": kv, "attn_v": kv}
+    return {}
+
+
+def _unfused(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> Iterator[Tensor]:
+    for name, tensor in stored.items():
+        block, module, kind = (
+            match.groups() if (match := re.fullmatch(r"(blk\.\d+)\.(\w+)\.(\w+)", name)) else ("",) * 3
+        )
+        parts = _fused_parts(module, tensor.shape[0], config, recurrent=f"{block}.ssm_a" in stored)
+        if parts and min(parts.values()) > 0:
+            start = 0
+            for part, rows in parts.items():
+                yield tensor.rows(start, rows).renamed(f"{block}.{part}.{kind}")
+                start += rows
+        elif module == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
+            yield tensor.reshaped(1, *tensor.shape)
+        elif not name.startswith(_NOT_TEXT):
+            yield tensor
+
+
+def _head(head: mtp.StoredHead, backbone: Mapping[str, Tensor], layers: object) -> mtp.StoredHead:
+    if head.finding.endswith("mtp."):
+        return mtp.unusable_head(f"its MTP tensors are under {head.finding!r}, which GGUF does not define")
+    if not head.tensors:
+        return head
+    tensors = mtp.under_head_prefix(head.tensors, layers)
+    # A block that has no output norm of its own takes the backbone's.
+    for name in [name.replace("eh_proj", "shared_head.norm") for name in tensors if name.endswith(".eh_proj.weight")]:
+        if name not in tensors and (norm := backbone.get("model.norm.weight")):
+            tensors[name] = norm.renamed(name)
+    return replace(head, finding=f"blk.{layers}.", tensors=tensors)
+
+
+def open_gguf(name: str, path: Path) -> Checkpoint:
+    metadata, stored = read_gguf(path)
+    if not isinstance(architecture := metadata.get("general.architecture"), str):
+        raise ModelError(f"{path} names no general.architecture, so it is not a model.")
+    head_blocks = [int(match[1]) for key in stored if (match := re.match(r"blk\.(\d{1,9})\.nextn\.", key))]
+    config = config_from_metadata(metadata, str(path), min(head_blocks, default=None))
+    tensors = {}
+    for tensor in _unfused(stored, config):
+        ours = tensor.renamed(gguf_names.from_gguf_name(architecture, tensor.name))
+        tensors[ours.name] = gguf_names.swap_rope_layout(ours, architecture, config.get("head_dim"), to_halves=True)
+    # GGUF says these with its tensors.
+    if embedding := tensors.get("model.embed_tokens.weight"):
+        config["vocab_size"] = embedding.shape[0]
+    config["tie_word_embeddings"] = "lm_head.weight" not in tensors
+    config["attention_bias"] = any(re.search(r"\.(q_proj|kv_a_proj_with_mqa)\.bias$", key) for key in tensors)
+    config["use_qk_norm"] = "model.layers.0.self_attn.q_norm.weight" in tensors
+    config["mlp_bias"] = "model.layers.0.mlp.up_proj.bias" in tensors
+
+    tensors, layers = split_latent_projections(unstack_experts(tensors), config), config.get("num_hidden_layers")
+    backbone, head = mtp.separate_head(tensors, layers, bool(config.get("num_nextn_predict_layers")))
+    generation = {ours: metadata[key] for key, ours in SAMPLING.items() if key in metadata}
+    return Checkpoint(name, path, config, generation, backbone, _head(head, backbone, layers), metadata)

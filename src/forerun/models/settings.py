@@ -1,0 +1,50 @@
+"""Typed look-ups in a config, whose failures name the key and the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from forerun.errors import ModelError
+
+_MAX_SIZE = 1 << 24  # of any one dimension
+
+
+class Settings:
+    def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        self._values, self._source = values, source
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._values.get(key)
+        return default if value is None else value
+
+    def invalid(self, key: str, needed: str) -> ModelError:
+        return ModelError(f"{self._source} has a bad config: {key} must be {needed}, not {self.get(key)!r:.60}.")
+
+    def unsupported(self, feature: str) -> ModelError:
+        return ModelError(f"{self._source} needs {feature:.200}, which Forerun does not support.")
+
+    def refuse_unless(self, key: str, *neutral: object) -> None:
+        if (value := self.get(key)) is not None and value not in neutral:
+            raise self.unsupported(f"{key} = {value!r}")
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not least <= value <= _MAX_SIZE:
+            raise self.invalid(key, f"a whole number from {least} to {_MAX_SIZE}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < 1e30:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        return Settings(
+            {**self._values, **{key: self.get(key, value) for key, value in defaults.items()}}, self._source
+        )
+
+    def with_rope_of(self, key: str) -> "Settings":
+        if not isinstance(nested := self.get(key, {}), dict):
+            raise self.invalid(key, "an object")
+        renamed = {"rope_type": nested["type"]} if "type" in nested else {}
+        return Settings({**self._values, **renamed, **nested}, self._source)

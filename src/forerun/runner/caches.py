@@ -1,0 +1,114 @@
+"""Users' handles on the engine's pages. Dropping one frees them."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from forerun.cache.pages import PageTable
+from forerun.checkpoint.types import Floats
+from forerun.errors import ArgumentError, NotEnoughMemoryError
+from forerun.options import is_whole
+from forerun.runner.loaded import LoadedModel
+from forerun.runner.runner import Runner
+
+
+def need_room(table: PageTable, length: int) -> None:
+    if table.reach < length:
+        raise NotEnoughMemoryError(
+            "The model's caches are full. Drop some of those from new_caches() and new_mtp_caches(), "
+            "or let running requests finish."
+        )
+
+
+class _Handle:
+    def __init__(self, model: LoadedModel, runners: Sequence[Runner]) -> None:
+        self._model = model
+        self._tables = [runner.new_cache() for runner in runners]
+        for runner, table in zip(runners, self._tables, strict=True):
+            weakref.finalize(self, runner.pool.abandoned.append, table)
+
+    def _checked_length(self, length: int) -> int:
+        if not is_whole(length) or not 0 <= length <= self._tables[0].length:
+            raise ArgumentError(f"Cannot truncate to {length!r:.40}: the caches hold {self._tables[0].length} rows.")
+        return int(length)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{type(self).__name__} is a handle on a loaded model's memory, which cannot leave it.")
+
+
+class Caches(_Handle):
+    """What the backbone remembers of one sequence."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        super().__init__(model, [model.backbone])
+
+    def tokens_fed(self) -> int:
+        return self._tables[0].length
+
+    def truncate_to(self, length: int) -> None:
+        """Forgets the later tokens. A recurrent state can go back to 0, or over the last 16 that it was fed."""
+        with self._model.lock:
+            table, length = self._tables[0], self._checked_length(length)
+            if 0 < length < table.settled:
+                raise ArgumentError(
+                    f"Cannot truncate to {length}: this model's recurrent state goes back only to {table.settled}. "
+                    "Truncate to 0, and feed the tokens again."
+                )
+            table.keep(length)
+
+
+class MtpCaches(_Handle):
+    """What each layer of the draft head remembers of one sequence."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        super().__init__(model, model.head)
+
+    def pairs_fed(self) -> int:
+        """The rows of the first layer, each made from a state and the token after it."""
+        return self._tables[0].length
+
+    def truncate_to(self, length: int) -> None:
+        """Keeps the first pairs. Layer k reads k tokens further ahead, so it keeps k rows fewer."""
+        with self._model.lock:
+            length = self._checked_length(length)
+            for layer, table in enumerate(self._tables):
+                table.keep(min(table.length, max(0, length - layer)))
+
+    def copy(self) -> Self:
+        """Neither the copy nor the original changes with the other."""
+        with self._model.lock:
+            self._model.reclaim()
+            twin = type(self)(self._model)
+            for runner, table, empty in zip(self._model.head, self._tables, twin._tables, strict=True):
+                need_room(empty, table.length)
+                runner.copy(table, empty)
+            return twin
+
+    def __copy__(self) -> Self:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.copy()
+
+
+@dataclass(frozen=True, eq=False)
+class MtpState:
+    """A snapshot from which the head can go on: its caches, and the backbone's state that has no pair yet.
+
+    It copies both, so it pins no larger array, and later steps do not change it.
+    """
+
+    caches: MtpCaches
+    pairs_fed: int
+    frontier: Floats
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.caches, MtpCaches):
+            raise ArgumentError(f"caches must come from new_mtp_caches(), not be {type(self.caches).__name__}.")
+        if self.pairs_fed != self.caches.pairs_fed():
+            raise ArgumentError(f"pairs_fed is {self.pairs_fed!r:.40}, but the caches hold {self.caches.pairs_fed()}.")
+        object.__setattr__(self, "caches", self.caches.copy())
+        object.__setattr__(self, "frontier", np.array(self.frontier, np.float32))
