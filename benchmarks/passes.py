@@ -7,15 +7,18 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 from common import machine, parser, peer_program, ratio, table_head, table_row
 
 from forerun import LLM, ForerunError
 from forerun.jobs.describe import describe
+from forerun.speculation.draft_mtp import DraftMtp
+from forerun.speculation.protocol import DraftRequest
 
 Result = TypeVar("Result")
 
@@ -58,6 +61,24 @@ def peer_turn(bench: Path, model: Path, race: str, threads: int) -> float:
     return max(float(result["avg_ts"]) for result in json.loads(done.stdout))
 
 
+def draft_step_cost(model: Path, threads: int) -> float:
+    """A step of the MTP head over a plain step. The prompt's tokens are scattered, which is the dearest case."""
+    llm, draft, seconds = LLM(model, threads=threads), DraftMtp.draft, []
+    prompt = random.sample(range(describe(model, None, "f16", None)["vocab_size"]), PREFILLED)
+
+    def timed(drafter: DraftMtp, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        started, drafts = time.perf_counter(), draft(drafter, requests)
+        if drafts[0]:
+            seconds.append((time.perf_counter() - started) / len(drafts[0]))
+        return drafts
+
+    options: Any = {"max_tokens": DECODED, "temperature": 0, "ignore_eos": True}
+    with mock.patch.object(DraftMtp, "draft", timed):
+        llm.generate(prompt, spec_type="draft-mtp", spec_n_max=VERIFIED - 1, **options)
+    plain = llm.generate(prompt, spec_type="none", **options).timings.predicted_per_token_ms
+    return 1000 * statistics.mean(seconds[1:]) / plain  # the first round also reads the end of the prompt
+
+
 def peak_memory(model: Path, threads: int) -> int:
     import resource
 
@@ -92,6 +113,12 @@ def main() -> None:
                 theirs.append(peer_turn(bench, model, race, threads))
             speeds = (f"{statistics.median(values):.1f}" for values in (ours, theirs))
             table_row(model.stem, race, *speeds, ratio(ours, theirs))
+
+    if headed := [model for model in arguments.models if facts[model]["mtp_layers"]]:
+        table_head("Model", "An MTP draft step over a plain step (range)")
+        for model in headed:
+            costs = [in_new_process(draft_step_cost, model, threads) for _ in range(arguments.pairs)]
+            table_row(model.stem, f"{statistics.median(costs):.3f} ({min(costs):.3f}-{max(costs):.3f})")
 
     table_head("Model", "Weights, MB", f"KV for {PREFILLED + DECODED} tokens, MB", "Peak resident, MB")
     for model in arguments.models:

@@ -21,7 +21,7 @@ def quantised(folder, block, scale_dtype=torch.float32, suffix="_scale_inv"):
     expanded, rounded = shutil.copytree(folder, folder.with_name("expanded")), {}
 
     def quantise(tensors):
-        for name in [name for name in tensors if "proj" in name and tensors[name].ndim > 1]:
+        for name in [name for name in tensors if "proj" in name and tensors[name].ndim > 1 and "visual" not in name]:
             weight = tensors[name]
             scales = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / 440
             scales = scales.to(scale_dtype)
