@@ -10,8 +10,7 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_python_examples_run(page, smollm, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    exec(example, {})
+    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
     assert len(capsys.readouterr().out) > 40
 
 
@@ -20,4 +19,4 @@ def test_the_options_page_lists_every_option_with_real_flags():
     options = definitions(ModelOptions) | definitions(CallOptions)
     assert rows.keys() == options.keys()
     for name, flags in rows.items():
-        assert set(re.findall(r"`(-[\w-]+)", flags)) <= set(options[name].flags.split())
+        assert set(re.findall(r"`(-[\w-]+)", flags)) <= set(options[name].flags.replace("/", " ").split())

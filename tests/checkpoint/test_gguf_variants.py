@@ -55,6 +55,7 @@ OLD_DEEPSEEK = {
         ("qwen3_5", {}, fusing(1, "attn_qkv", "attn_q", "attn_k", "attn_v")),
         ("llama-biased", {}, fuse_qkv_and_biases),
         ("glm4_moe", {"glm4moe.expert_gating_func": None, "glm4moe.rope.dimension_sections": [2, 3, 3, 0]}, None),
+        ("deepseek_v3", {"deepseek2.rope.scaling.yarn_truncate": None}, None),
         ("deepseek_v3", OLD_DEEPSEEK, unsplit_latent),
     ],
 )

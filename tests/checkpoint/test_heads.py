@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, ArgumentError, ForerunWarning, ModelError
@@ -59,6 +60,7 @@ def as_mlx(tensors, raw="$^"):
         ("qwen3_5", None, "mtp."),
         ("qwen3_5", as_mlx, "language_model.mtp."),
         ("qwen3_5", renamed(r"^model\.", "model.language_model."), "mtp."),
+        ("qwen3_5", lambda t: t | {"mtp.embed_tokens.weight": t["model.embed_tokens.weight"].clone()}, "mtp."),
         ("glm4_moe", None, "model.layers.2."),
         ("glm4v_moe", None, "model.language_model.layers.2."),
     ],
@@ -76,11 +78,13 @@ def test_each_known_prefix_gives_the_same_head(tiny, editable, variant, change, 
         ("qwen3_5", renamed("^mtp.fc", "language_model.mtp.fc"), "mixed among the prefixes"),
         ("qwen3_5", without("^mtp.norm"), "lacks the tensor mtp.norm.weight"),
         ("qwen3_5", without("^mtp.layers"), "lacks the tensor mtp.layers.0"),
-        ("qwen3_5", renamed("^mtp.layers.0", "mtp.layers.1"), "lacks the tensor"),
+        ("qwen3_5", renamed("^mtp.layers.0", "mtp.layers.1"), "lacks the tensor mtp.layers.0"),
         ("qwen3_5", lambda t: t | {"mtp.extra.weight": t["mtp.fc.weight"].clone()}, "account for: mtp.extra.weight"),
         ("qwen3_5", lambda t: t | {"mtp.fc.weight": t["mtp.fc.weight"][:9].clone()}, r"mtp.fc.weight is \[9, 128\]"),
         ("qwen3_5", lambda t: as_mlx(t, raw="^mtp"), "is raw"),
         ("qwen3_5", lambda t: as_mlx(t, raw="^mtp.*q_norm"), "q_norm.weight is raw"),
+        ("qwen3_5", lambda t: t | {"mtp.fc.weight": t["mtp.fc.weight"].to(torch.uint8)}, "mtp.fc.weight as I8"),
+        ("qwen3_5", renamed("^mtp", "mtp_head"), "unknown prefix 'mtp_head.'"),
         ("deepseek_v3", without("eh_proj"), "lacks the tensor model.layers.2.eh_proj"),
         ("deepseek_v3", renamed("model.layers.2.enorm", "mtp.enorm"), "mixed among the prefixes"),
     ],
@@ -129,10 +133,27 @@ def test_a_gguf_head_that_was_stripped_can_come_from_its_own_file(tiny_gguf, tmp
     assert_same(logits(backbone, spec_draft_model=source, use_mtp=True), logits(source))
     with pytest.raises(ModelError, match="only a draft head"):
         LLM(head)
-    with pytest.raises(ArgumentError, match="is no MTP head for"):
+    with pytest.raises(ArgumentError, match=r"is no MTP head for.*qwen35, not glm4moe"):
         LLM(tiny_gguf("glm4_moe"), spec_draft_model=head)
     with pytest.raises(ArgumentError, match="is an MTP head"):
         LLM(backbone, spec_draft_model=head, spec_type="draft-simple")
+
+
+def test_a_declared_head_never_takes_a_layer_of_the_backbone(tiny_gguf, editable, tmp_path):
+    source = tiny_gguf("glm4_moe")
+    declared = rewrite(source, tmp_path / "a.gguf", keys={"glm4moe.nextn_predict_layers": 1})
+    np.testing.assert_array_equal(logits(declared)[0], logits(source)[0])
+    edit_json((folder := editable("glm4_moe")) / "config.json", num_hidden_layers=1, num_nextn_predict_layers=1)
+    with pytest.raises(ModelError, match=r"does not account for: model.layers.1"):
+        LLM(folder)
+
+
+def test_later_gguf_blocks_may_leave_their_own_parts_to_the_first(tiny_gguf, tmp_path):
+    source = tiny_gguf("qwen3_5", head_layers=2)
+    models = [
+        LLM(path).model for path in (source, rewrite(source, tmp_path / "a.gguf", edit=without(r"blk\.4\.nextn")))
+    ]
+    np.testing.assert_array_equal(*(m.forward_mtp([1], np.ones((1, 64)), m.new_mtp_caches(), 1).logits for m in models))
 
 
 def test_a_gguf_head_without_an_output_norm_takes_the_backbones(tiny_gguf, tmp_path):
@@ -142,7 +163,7 @@ def test_a_gguf_head_without_an_output_norm_takes_the_backbones(tiny_gguf, tmp_p
 
 
 @pytest.mark.parametrize("converted", [False, True])
-@pytest.mark.parametrize("place", ["folder", "lone file", "mtp_file"])
+@pytest.mark.parametrize("place", ["folder", "lone file", "mtp_file", "usual name", "index"])
 def test_a_safetensors_head_can_be_apart_from_its_model(tiny, editable, tmp_path, place, converted):
     folder, apart = editable("qwen3_5", head_layers=1), tmp_path / "head"
     tensors = load_file(edit_tensors(folder, as_mlx if converted else dict) / "model.safetensors")
@@ -155,7 +176,18 @@ def test_a_safetensors_head_can_be_apart_from_its_model(tiny, editable, tmp_path
         edit_json(apart / "config.json", model_type="qwen3_5_mtp", text_config=text_config)
     elif place == "lone file":
         save_file(renamed("^", "mtp.")(head), apart := apart / "mtp.safetensors")
+    elif place == "usual name":
+        save_file(head, folder / "mtp.safetensors")
+    elif place == "index":
+        save_file(renamed("^", "mtp.")(head), folder / "extra.safetensors")
+        edit_json(
+            folder / "model.safetensors.index.json", weight_map={"a": "model.safetensors", "b": "extra.safetensors"}
+        )
     else:
-        save_file(head, folder / "extra.safetensors")
         edit_json(folder / "config.json", mtp_file="extra.safetensors")
-    assert_same(logits(folder, spec_draft_model=None if place == "mtp_file" else apart), logits(tiny("qwen3_5", 1)))
+        with pytest.warns(ForerunWarning, match=r"extra.safetensors, which its config names as mtp_file, is missing"):
+            LLM(folder)
+        save_file(head, folder / "extra.safetensors")
+    assert_same(
+        logits(folder, spec_draft_model=apart if place in ("folder", "lone file") else None), logits(tiny("qwen3_5", 1))
+    )

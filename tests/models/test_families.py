@@ -28,6 +28,12 @@ def test_sharded_half_precision_folders_match_transformers(tiny, dtype):
     np.testing.assert_allclose(LLM(folder, kv_type="f32").logits(IDS), reference_logits(folder, IDS), atol=3e-4)
 
 
+def test_an_index_that_was_copied_from_another_model_is_passed_over(tiny, editable):
+    folder = editable(max_shard_size="100KB")
+    edit_json(folder / "model.safetensors.index.json", weight_map={"a": "model-00001-of-00099.safetensors"})
+    np.testing.assert_array_equal(LLM(folder).logits(IDS), LLM(tiny()).logits(IDS))
+
+
 def test_rope_settings_are_also_read_as_older_transformers_wrote_them(tiny, editable):
     folder = editable("llama3")
     rope = json.loads((folder / "config.json").read_text())["rope_parameters"]

@@ -97,6 +97,9 @@ def test_a_snapshot_owns_its_memory(headed):
     np.testing.assert_array_equal(model.forward_mtp(IDS[10:11], state.frontier, state.caches).logits, expected[9:10])
     with pytest.raises(ArgumentError, match="pairs_fed is 9"):
         MtpState(caches, 9, hidden[9])
+    for frontier in (None, "text", hidden):
+        with pytest.raises(ArgumentError, match="frontier must be"):
+            MtpState(caches, 0, frontier)
 
 
 def test_bad_arguments_are_named(headed, llm):

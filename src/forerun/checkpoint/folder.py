@@ -69,7 +69,7 @@ def _in_our_layout(stored: Mapping[str, Tensor], config: Mapping[str, Any], sour
     tensors = split_latent_projections(unstack_experts(tensors), config)
     for name, tensor in list(tensors.items()):
         if name.endswith(".conv1d.weight") and len(tensor.shape) == 3 and 1 in tensor.shape[1:]:
-            tensors[name] = tensor.reshaped(tensor.shape[0], max(tensor.shape[1:]))
+            tensors[name] = tensor.reshaped(tensor.shape[0], tensor.shape[1] * tensor.shape[2])
         elif name.endswith(".A_log") and len(tensor.shape) == 1:
             rate = tensors.pop(name).mapped(lambda logs: -np.exp(logs), ()).renamed(name.removesuffix("_log"))
             tensors[rate.name] = rate
@@ -120,15 +120,22 @@ def open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
     has_config = (folder / "config.json").exists()
     config = _text_config(read_json(folder / "config.json"))
     _quantization(config, name)  # says more than a fault in the tensors would
-    head_file = head_file_name(config)
+    head_file = head_file_name(config, [path.name for path in folder.glob("*.safetensors")])
     in_shards = [file for file in files if file != head_file] or files
     stored = _prefixed(read_shards(folder, in_shards)) if files or has_config else {}
-    if head_file and head_file not in in_shards and (folder / head_file).exists():
+    if (
+        head_file
+        and head_file not in in_shards
+        and (folder / head_file).exists()
+        and not any("mtp." in key for key in stored)
+    ):
         stored |= _prefixed(read_safetensors(folder / head_file))
     stored = {key: tensor for key, tensor in stored.items() if not key.startswith(_VISION)}
 
     config["num_hidden_layers"] = layers = mtp.backbone_layers(stored, config.get("num_hidden_layers"))
     backbone, head = mtp.separate_head(stored, layers, any(config.get(key) for key in _DECLARED_HEAD))
+    if head_file and not head.tensors and not (folder / head_file).exists():
+        head = mtp.unusable_head(f"{folder / head_file}, which its config names as mtp_file, is missing")
     if not has_config and (backbone or not head.tensors):
         raise ModelError(f"{folder} has no config.json and no GGUF file. Give the whole model folder.")
     raw = _has_raw_norms(backbone, config.get("model_type")) if backbone else None

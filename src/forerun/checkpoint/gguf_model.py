@@ -58,10 +58,13 @@ def _head(head: mtp.StoredHead, backbone: Mapping[str, Tensor], layers: object) 
     if not head.tensors:
         return head
     tensors = mtp.under_head_prefix(head.tensors, layers)
-    # A block that has no output norm of its own takes the backbone's.
-    for name in [name.replace("eh_proj", "shared_head.norm") for name in tensors if name.endswith(".eh_proj.weight")]:
-        if name not in tensors and (norm := backbone.get("model.norm.weight")):
-            tensors[name] = norm.renamed(name)
+    # A block may leave its own parts to the first, as Qwen's do, and the first its output norm to the backbone.
+    first = {part: tensors.get(f"{mtp.HEAD}0.{part}") for part in mtp.SHARED_PARTS.values()}
+    first["shared_head.norm.weight"] = first["shared_head.norm.weight"] or backbone.get("model.norm.weight")
+    for index in range(mtp.head_layers(tensors)):
+        for part, tensor in first.items():
+            if tensor and (name := f"{mtp.HEAD}{index}.{part}") not in tensors:
+                tensors[name] = tensor.renamed(name)
     return replace(head, finding=f"blk.{layers}.", tensors=tensors)
 
 
@@ -69,8 +72,7 @@ def open_gguf(name: str, path: Path) -> Checkpoint:
     metadata, stored = read_gguf(path)
     if not isinstance(architecture := metadata.get("general.architecture"), str):
         raise ModelError(f"{path} names no general.architecture, so it is not a model.")
-    head_blocks = [int(match[1]) for key in stored if (match := re.match(r"blk\.(\d{1,9})\.nextn\.", key))]
-    config = config_from_metadata(metadata, str(path), min(head_blocks, default=None))
+    config = config_from_metadata(metadata, str(path), stored)
     tensors = {}
     for tensor in _unfused(stored, config):
         ours = tensor.renamed(gguf_names.from_gguf_name(architecture, tensor.name))

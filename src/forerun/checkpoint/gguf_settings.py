@@ -1,6 +1,7 @@
 """GGUF's keys for a model's settings, and ours, which are those of config.json."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,7 @@ YARN = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
 }
 SOFTMAX_GATING, SIGMOID_GATING = 1, 2
 SAMPLING = {
@@ -173,7 +175,15 @@ def _scoring(keys: _Keys, config: dict[str, Any], architecture: str) -> str:
     return "sigmoid" if gating == SIGMOID_GATING else "softmax"
 
 
-def config_from_metadata(metadata: dict[str, Any], source: str, first_head_block: int | None = None) -> dict[str, Any]:
+def _backbone_blocks(tensor_names: Collection[str], blocks: int, declared_heads: int) -> int:
+    """The count of blocks should include a draft head's. Files get both numbers wrong, so the tensors decide."""
+    found = [(int(match[1]), match[2]) for name in tensor_names if (match := re.match(r"blk\.(\d{1,9})\.(\w+)", name))]
+    if heads := [block for block, module in found if module == "nextn"]:
+        return min(heads)
+    return max(blocks - declared_heads, min(blocks, 1 + max((block for block, _ in found), default=-1)))
+
+
+def config_from_metadata(metadata: dict[str, Any], source: str, tensor_names: Collection[str]) -> dict[str, Any]:
     """Settings that we cannot express are listed under "unsupported_gguf_keys"."""
     architecture = metadata["general.architecture"]
     family = next((ours for ours, theirs in ARCHITECTURES.items() if theirs == architecture), architecture)
@@ -182,9 +192,8 @@ def config_from_metadata(metadata: dict[str, Any], source: str, first_head_block
         return {"model_type": family}
     kv_heads = keys.left.get("attention.head_count_kv")
     config = {ours: value for key, ours in settings_of(architecture).items() if (value := keys.take(key)) is not None}
-    # The count of blocks includes those of a draft head, whether or not the file says so.
     blocks, declared = keys.whole("block_count", config.get("num_hidden_layers")), keys.whole("nextn_predict_layers", 0)
-    layers = blocks - declared if first_head_block is None else first_head_block
+    layers = _backbone_blocks(tensor_names, blocks, declared)
     config |= {"model_type": family, "num_hidden_layers": layers, "num_nextn_predict_layers": declared}
     width, heads = config.get("hidden_size"), config.get("num_attention_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads > 0:

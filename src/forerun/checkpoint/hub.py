@@ -83,8 +83,8 @@ def _download(repo: str, tag: str | None) -> Path:
     if tag is None and "config.json" in files and {"model.safetensors", INDEX_NAME} & set(files):
         # Weights come last, so that a folder which has them has everything.
         folder = fetch([name for name in _SMALL_FILES if name in files])[0].parent
-        fetch([name for name in files if name == head_file_name(read_json(folder / "config.json"))])
-        fetch(["model.safetensors"] if "model.safetensors" in files else shard_names(folder))
+        fetch([name for name in files if name == head_file_name(read_json(folder / "config.json"), files)])
+        fetch(shard_names(folder, files))
         return folder
     return fetch(part_names(choose_gguf(files, tag, repo)))[0]
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from forerun.checkpoint.tensor import Tensor
 
 HEAD = "mtp.layers."
-_NAMESPACE = re.compile(r"(?:.*?\.)??mtp[._]")
+_NAMESPACE = re.compile(r"(?:.*?\.)??mtp(_\w+)?\.")
 _KNOWN_NAMESPACES = ("mtp.", "language_model.mtp.")
 _LAYER = re.compile(r"((?:model\.language_model|language_model\.model|model)\.layers\.)(\d{1,9})\.(.+)")
 _OWN_PARTS = ("eh_proj.", "enorm.", "hnorm.", "shared_head.")
-_COPIES = ("embed_tokens.", "shared_head.head.")  # of the backbone's matrices, which we use instead
+_COPY = re.compile(r"\.(embed_tokens|shared_head\.head|lm_head)\.")  # of the backbone's matrices, which we use instead
 # Qwen's heads have one of each, however many layers they have.
-_SHARED_PARTS = {
+SHARED_PARTS = {
     "mtp.fc.weight": "eh_proj.weight",
     "mtp.pre_fc_norm_embedding.weight": "enorm.weight",
     "mtp.pre_fc_norm_hidden.weight": "hnorm.weight",
@@ -53,8 +53,8 @@ def separate_head(
     """The backbone's tensors, and the head's under the names that they came with."""
     matches = {name: _LAYER.fullmatch(name) for name in tensors}
     trailing = {name: m for name, m in matches.items() if m and type(layers) is int and int(m[2]) >= layers}
-    # Otherwise they are a sign of a wrong config, which the model refuses.
-    is_head = declared or any(match[3].startswith(_OWN_PARTS) for match in trailing.values())
+    # Otherwise they may be the backbone's, under a wrong config, which the model refuses.
+    is_head = any(match[3].startswith(_OWN_PARTS) for match in trailing.values())
     spaces = {name: f"{match[1]}{layers}." for name, match in trailing.items() if is_head}
     spaces |= {name: match[0] for name in tensors if (match := _NAMESPACE.match(name))}
     backbone = {name: tensor for name, tensor in tensors.items() if name not in spaces}
@@ -63,7 +63,7 @@ def separate_head(
             stripped = StoredHead("the config declares an MTP head, but the checkpoint has none of its tensors")
             return backbone, stripped if declared else NO_HEAD
         case [prefix] if prefix in _KNOWN_NAMESPACES or prefix[-2].isdigit():
-            wanted = (name for name in spaces if name not in trailing or not trailing[name][3].startswith(_COPIES))
+            wanted = (name for name in spaces if not _COPY.search(name))
             return backbone, StoredHead(prefix, {name: tensors[name] for name in wanted})
         case [prefix]:
             return backbone, unusable_head(f"its MTP tensors are under the unknown prefix {prefix!r:.80}")
@@ -77,17 +77,24 @@ def under_head_prefix(tensors: Mapping[str, Tensor], layers: object) -> dict[str
     for name, tensor in tensors.items():
         if (match := _LAYER.fullmatch(name)) and type(layers) is int:
             named[f"{HEAD}{int(match[2]) - layers}.{match[3]}"] = tensor
-        elif name not in _SHARED_PARTS:
+        elif name not in SHARED_PARTS:
             named[name] = tensor
-    for index in {name.split(".")[2] for name in named if name.startswith(HEAD)} or {"0"}:
-        named |= {f"{HEAD}{index}.{part}": tensors[name] for name, part in _SHARED_PARTS.items() if name in tensors}
+    for index in range(head_layers(named)):
+        named |= {f"{HEAD}{index}.{part}": tensors[name] for name, part in SHARED_PARTS.items() if name in tensors}
     return {name: tensor.renamed(name) for name, tensor in named.items()}
+
+
+def head_layers(tensors: Mapping[str, Tensor]) -> int:
+    """As many as the last one's number implies."""
+    return 1 + max(
+        (int(match[1]) for name in tensors if (match := re.match(r"mtp\.layers\.(\d{1,3})\.", name))), default=0
+    )
 
 
 def stored_name(name: str, prefix: str) -> str:
     """A text with our names for a head's tensors, as the checkpoint spells them."""
     if match := re.fullmatch(r"(.*\.)(\d+)\.", prefix):
         return re.sub(r"mtp\.layers\.(\d+)", lambda layer: f"{match[1]}{int(match[2]) + int(layer[1])}", name)
-    for theirs, part in _SHARED_PARTS.items():
+    for theirs, part in SHARED_PARTS.items():
         name = re.sub(rf"mtp\.layers\.\d+\.{re.escape(part)}", theirs, name)
     return name

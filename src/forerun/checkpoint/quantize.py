@@ -8,6 +8,7 @@ import numpy as np
 
 from forerun import _native
 from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.mtp import stored_name, unusable_head
 from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import FLOAT_TYPES, OwnType, TensorType, WeightType, block_of, decode
 from forerun.errors import ForerunWarning, ModelError
@@ -51,11 +52,16 @@ def _quantized_type(tensor: Tensor, wanted: WeightType | None) -> TensorType:
     return WeightType.Q8_0 if wanted not in FLOAT_TYPES and tensor.name.endswith(_KEPT_AT_8_BITS) else wanted
 
 
+def _missed(tensor: Tensor, wanted: WeightType | None) -> bool:
+    return not needs_floats(tensor) and not tensor.name.endswith(_KEPT_AT_8_BITS) and tensor.type != wanted
+
+
 def with_quant(checkpoint: Checkpoint, quant: str | None) -> Checkpoint:
     """Applies to float, FP8 and MLX matrices whose rows are whole blocks."""
     wanted = None if quant is None else WeightType[quant.upper()]
     converted = _retyped(checkpoint, lambda tensor: _quantized_type(tensor, wanted))
-    if quant and (tensors := _all_tensors(converted)) and all(tensor.type != wanted for tensor in tensors):
+    unchanged = converted.tensors == checkpoint.tensors and converted.head == checkpoint.head
+    if quant and unchanged and any(_missed(tensor, wanted) for tensor in _all_tensors(converted)):
         warnings.warn(
             f"quant={quant} does not apply to {checkpoint.name}: its matrices are already quantised, or their width "
             "is no multiple of 32. They stay as they are.",
@@ -80,6 +86,10 @@ def _can_decode(tensor_type: TensorType) -> bool:
 
 def with_native_types(checkpoint: Checkpoint) -> Checkpoint:
     """Types that have no kernel become Q8_0, which adds little to their own error."""
+    for name, tensor in checkpoint.head.tensors.items():
+        if tensor.type not in _NATIVE_TYPES and not _can_decode(tensor.type):
+            reason = f"it stores {stored_name(name, checkpoint.head.finding)} as {tensor.type.name}, not as weights"
+            return with_native_types(replace(checkpoint, head=unusable_head(reason)))
     foreign = [tensor for tensor in _all_tensors(checkpoint) if tensor.type not in _NATIVE_TYPES]
     if not foreign:
         return checkpoint

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,23 +56,31 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def shard_names(folder: Path) -> list[str]:
-    """The weight files of a model folder; empty if it has none."""
-    if (folder / "model.safetensors").exists():
-        return ["model.safetensors"]
+def shard_names(folder: Path, files: Collection[str] | None = None) -> list[str]:
+    """The weight files of a model folder; empty if it has none. `files` are those that it will have."""
+    present = sorted(path.name for path in folder.glob("*.safetensors")) if files is None else sorted(files)
+    single = [name for name in present if name == "model.safetensors"]
     if not (folder / INDEX_NAME).exists():
-        return sorted(path.name for path in folder.glob("*.safetensors"))
+        return single or present
     shards = read_json(folder / INDEX_NAME).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
         raise ModelError(f"{folder / INDEX_NAME} needs a weight_map that names files in its own folder.")
-    return sorted(set(shards.values()))
+    indexed = sorted(set(shards.values()))
+    if single:
+        return indexed if single[0] in indexed else single
+    # Some converters copy the index of the model that they started from.
+    numbered = {
+        name: int(match[1]) for name in present if (match := re.fullmatch(r"model-\d+-of-(\d+)\.safetensors", name))
+    }
+    return list(numbered) if set(numbered.values()) == {len(numbered)} and not numbered.keys() & indexed else indexed
 
 
-def head_file_name(config: Mapping[str, Any]) -> str | None:
-    """The file inside the folder that a config names as holding its MTP head."""
+def head_file_name(config: Mapping[str, Any], files: Collection[str]) -> str | None:
+    """The file that a config names as holding its MTP head, or else one of the usual names among `files`."""
     name = config.get("mtp_file")
-    inside = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)*\w[\w.-]*\.safetensors", name)
-    return name if inside else None
+    if isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)*\w[\w.-]*\.safetensors", name):
+        return name
+    return next((name for name in ("mtp.safetensors", "model_mtp.safetensors") if name in files), None)
 
 
 def files_of_model(path: Path) -> list[str]:

@@ -136,7 +136,7 @@ class _Reordered(Source):
     def _pick(self, start: int, stop: int, read: Callable[[range], NDArray[Any]]) -> NDArray[Any]:
         width = math.prod(self._tensor.shape[1:])
         rows = self._order[start // width : stop // width]
-        return read(range(rows.min(), rows.max() + 1)).take(rows - rows.min(), axis=0).ravel()
+        return np.ravel(read(range(rows.min(), rows.max() + 1))[rows - rows.min()])
 
     def read(self, start: int, stop: int) -> Bytes:
         return self._pick(start, stop, self._tensor.read)

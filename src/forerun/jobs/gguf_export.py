@@ -30,7 +30,7 @@ def _rope_settings(config: DecoderConfig, source: str) -> dict[str, Any]:
         settings |= {"rope.scaling.type": "yarn"} | {
             key: getattr(yarn, ours) for key, ours in gguf_settings.YARN.items()
         }
-        if yarn.attention_factor != (1 if config.latent else yarn.correction(yarn.factor)) or not yarn.truncate:
+        if yarn.attention_factor != (1 if config.latent else yarn.correction(yarn.factor)):
             raise _inexpressible(source, "has a YaRN of its own")
         if config.latent:
             settings["rope.scaling.yarn_log_multiplier"] = 0.1 * yarn.mscale_all_dim

@@ -7,7 +7,7 @@ A further layer pairs this one's row i with token i + 2, and so on.
 from collections.abc import Mapping
 
 from forerun.backends.ops import Ops, Rows
-from forerun.checkpoint.mtp import HEAD, StoredHead, stored_name
+from forerun.checkpoint.mtp import HEAD, StoredHead, head_layers, stored_name
 from forerun.errors import ModelError
 from forerun.models.decoder import Decoder
 from forerun.models.layers import RmsNorm
@@ -38,10 +38,8 @@ class MtpLayer:
 def build_head(backbone: Decoder, stored: StoredHead) -> list[MtpLayer]:
     """Raises ModelError unless the tensors make whole layers, with none left over."""
     weights = Weights(stored.tensors, f"the head under {stored.finding!r}")
-    layers: list[MtpLayer] = []
     try:
-        while not layers or weights.has_module(f"{HEAD}{len(layers)}"):
-            layers.append(MtpLayer(backbone, weights, f"{HEAD}{len(layers)}"))
+        layers = [MtpLayer(backbone, weights, f"{HEAD}{index}") for index in range(head_layers(stored.tensors))]
         weights.refuse_leftovers()
     except ModelError as error:
         raise ModelError(stored_name(str(error), stored.finding)) from None

@@ -34,9 +34,6 @@ class Weights:
         self.taken.append(tensor)
         return tensor
 
-    def has_module(self, module: str) -> bool:
-        return any(name.startswith(module + ".") for name in self._unclaimed)
-
     def linear(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         weight = self.take(f"{module}.weight", outputs, inputs)
         return Linear(weight, self.take(f"{module}.bias", outputs) if bias else None)

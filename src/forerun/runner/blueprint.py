@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.gguf_settings import ARCHITECTURES
 from forerun.checkpoint.mtp import StoredHead
 from forerun.checkpoint.quantize import needs_floats, with_gguf_types, with_native_types, with_quant
 from forerun.checkpoint.source import open_checkpoint
@@ -14,7 +15,7 @@ from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import TensorType
 from forerun.errors import ArgumentError, ForerunWarning, ModelError
 from forerun.models.decoder import Decoder
-from forerun.models.families import build_network
+from forerun.models.families import FAMILIES, build_network, family_of
 from forerun.models.mtp import MtpLayer, build_head
 from forerun.options import SamplingOptions, check_option
 from forerun.text.loading import load_tokenizer
@@ -31,7 +32,7 @@ def _head(checkpoint: Checkpoint, network: Decoder) -> tuple[list[MtpLayer], str
     except ModelError as error:
         finding = str(error).removesuffix(".")
     if stored.tensors or stored.unusable:
-        warnings.warn(f"{checkpoint.name} runs without its MTP head: {finding}.", ForerunWarning, stacklevel=2)
+        warnings.warn(f"The MTP head of {checkpoint.name} is left out: {finding}.", ForerunWarning, stacklevel=2)
     return [], finding
 
 
@@ -53,7 +54,7 @@ class Blueprint:
         if checkpoint.is_only_a_head:
             raise ModelError(
                 f"{checkpoint.name} holds only a draft head. Give it as spec_draft_model (--draft-model), "
-                "beside the model that it belongs to."
+                "when you run the model that it belongs to."
             )
         checkpoint = with_quant(replace(checkpoint, head=StoredHead(skip_head)) if skip_head else checkpoint, quant)
         checkpoint = with_native_types(checkpoint) if to_run else with_gguf_types(checkpoint)
@@ -64,10 +65,13 @@ class Blueprint:
     def with_head_from(self, other: Checkpoint, quant: str | None) -> Self:
         stored = with_native_types(with_quant(replace(other, tensors={}), quant)).head
         try:
+            theirs, ours = (ARCHITECTURES.get(f, f) for f in (family_of(other), self.network.config.model_type))
+            if family_of(other) in FAMILIES and theirs != ours:
+                raise ModelError(f"it is of the architecture {theirs}, not {ours}.")
             if not stored.tensors:
                 raise ModelError(f"{stored.finding}.")
-            if (size := other.config.get("vocab_size")) not in (None, ours := self.network.config.vocab_size):
-                raise ModelError(f"its vocabulary has {size} tokens, not {ours}.")
+            if (size := other.config.get("vocab_size")) not in (None, rows := self.network.config.vocab_size):
+                raise ModelError(f"its vocabulary has {size} tokens, not {rows}.")
             return replace(self, head=build_head(self.network, stored), head_finding=stored.finding)
         except ModelError as error:
             raise ArgumentError(f"{other.name} is no MTP head for {self.checkpoint.name}: {error}") from None

@@ -110,5 +110,9 @@ class MtpState:
             raise ArgumentError(f"caches must come from new_mtp_caches(), not be {type(self.caches).__name__}.")
         if self.pairs_fed != self.caches.pairs_fed():
             raise ArgumentError(f"pairs_fed is {self.pairs_fed!r:.40}, but the caches hold {self.caches.pairs_fed()}.")
+        model, frontier = self.caches._model, np.asarray(self.frontier)
+        width, rows = model.config.hidden_size, len(model.head)
+        if frontier.dtype.kind != "f" or frontier.shape[-1:] != (width,) or not 0 < frontier.size <= rows * width:
+            raise ArgumentError(f"frontier must be one state of {width} floats, or one for each layer of the head.")
         object.__setattr__(self, "caches", self.caches.copy())
         object.__setattr__(self, "frontier", np.array(self.frontier, np.float32))

@@ -29,7 +29,7 @@ class MtpStepOutput(NamedTuple):
 
 def no_head(finding: str) -> ArgumentError:
     return ArgumentError(
-        f"This model has no MTP head to draft with: {finding}. Load a checkpoint that has one, "
+        f"This model has no MTP head to draft with: {finding}. Load one that has, without use_mtp=False, "
         "or give the head's own file as spec_draft_model (--draft-model)."
     )
 
