@@ -90,7 +90,7 @@ def main() -> None:
     try:
         prompts, llm = read_prompts(arguments.prompts, arguments.count), LLM(model, threads=threads)
         engines = {("Forerun", "none"): partial(our_reply, llm, "none")}
-        engines["Forerun", "3-grams"] = partial(our_reply, llm, "auto")
+        engines["Forerun", "auto"] = partial(our_reply, llm, "auto")
         if draft:
             engines["Forerun", "model"] = partial(
                 our_reply, LLM(model, threads=threads, spec_draft_model=draft), "auto"

@@ -10,6 +10,7 @@
 #include "dispatch.h"
 #include "ops/ops.h"
 #include "sampler.h"
+#include "suffix_index.h"
 
 namespace nb = nanobind;
 using namespace forerun;
@@ -139,7 +140,18 @@ void bind_sampler(nb::module_& m) {
                         size_t prompt_length) { return self.sample(span_of(logits), span_of(tokens), prompt_length); });
   m.def("uniform_noise", uniform_noise);
   m.def("log_sum_exp", [](const Array<const float>& logits) { return log_sum_exp(fastest, span_of(logits)); });
-  m.def("top_tokens", [](const Array<const float>& logits, size_t k) { return top_tokens(span_of(logits), k); });
+  m.def("top_tokens",
+        [](const Array<const float>& logits, size_t k) { return top_tokens(fastest, span_of(logits), k); });
+  m.def("likeliest", [](const Array<const float>& logits, size_t k) { return likeliest(fastest, span_of(logits), k); });
+}
+
+void bind_suffix_index(nb::module_& m) {
+  nb::class_<SuffixIndex>(m, "SuffixIndex")
+      .def(nb::init<int>())
+      .def("__len__", &SuffixIndex::size)
+      .def("append", [](SuffixIndex& self, const Array<const int32_t>& tokens) { self.append(span_of(tokens)); })
+      .def("predict",
+           [](const SuffixIndex& self, const Array<const int32_t>& context) { return self.predict(span_of(context)); });
 }
 
 }  // namespace
@@ -163,4 +175,5 @@ NB_MODULE(_native, m) {
   bind_weights(m);
   bind_program(m);
   bind_sampler(m);
+  bind_suffix_index(m);
 }

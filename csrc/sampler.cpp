@@ -75,7 +75,7 @@ void adjust(const Sampler& s, std::span<float> logits, std::span<const int32_t> 
 // The tokens that survive top-k and then top-p.
 std::vector<int32_t> truncate(const Sampler& s, std::span<const float> logits, float highest, bool by_count) {
   std::vector<int32_t> kept;
-  if (by_count) kept = top_tokens(logits, size_t(s.top_k));
+  if (by_count) kept = top_tokens(*s.kernels, logits, size_t(s.top_k));
   if (s.top_p >= 1) return kept;
 
   const auto weight = [&](int32_t token) { return std::exp((double(logits[token]) - highest) / s.temperature); };
@@ -139,11 +139,18 @@ float log_sum_exp(const Kernels& kernels, std::span<const float> logits) {
   return highest + std::log(kernels.exp_sum(logits.data(), int(logits.size()), highest, 1, weights.data()));
 }
 
-std::vector<int32_t> top_tokens(std::span<const float> logits, size_t k) {
+std::vector<int32_t> top_tokens(const Kernels& kernels, std::span<const float> logits, size_t k) {
+  constexpr int kRun = 128;
   const auto ranks_before = by_rank(logits);
   std::vector<int32_t> heap;  // its front is the worst token kept
   for (int32_t token = 0; k > 0 && size_t(token) < logits.size(); ++token) {
     if (heap.size() == k) {
+      // Most runs of tokens hold nothing better, which their maximum shows at once.
+      const bool starts_run = token % kRun == 0 && size_t(token) + kRun <= logits.size();
+      if (starts_run && !(kernels.max(&logits[token], kRun) > logits[heap.front()])) {
+        token += kRun - 1;
+        continue;
+      }
       if (!(logits[token] > logits[heap.front()])) continue;
       std::ranges::pop_heap(heap, ranks_before);
       heap.pop_back();
@@ -155,6 +162,17 @@ std::vector<int32_t> top_tokens(std::span<const float> logits, size_t k) {
   }
   std::ranges::sort_heap(heap, ranks_before);
   return heap;
+}
+
+std::vector<std::pair<int32_t, float>> likeliest(const Kernels& kernels, std::span<const float> logits, size_t k) {
+  std::vector<std::pair<int32_t, float>> top;
+  float total = 0;
+  for (int32_t token : top_tokens(kernels, logits, k)) {
+    if (!std::isfinite(logits[token])) break;
+    total += top.emplace_back(token, top.empty() ? 1 : std::exp(logits[token] - logits[top[0].first])).second;
+  }
+  for (auto& [token, weight] : top) weight /= total;
+  return top;
 }
 
 }  // namespace forerun

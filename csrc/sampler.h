@@ -36,6 +36,9 @@ double uniform_noise(uint64_t seed, uint64_t index, uint32_t token);
 float log_sum_exp(const Kernels& kernels, std::span<const float> logits);
 
 // The ids of the k highest logits, highest first, and the lowest id first among equals.
-std::vector<int32_t> top_tokens(std::span<const float> logits, size_t k);
+std::vector<int32_t> top_tokens(const Kernels&, std::span<const float> logits, size_t k);
+
+// Those of them that are finite, with their probabilities in a softmax over them alone.
+std::vector<std::pair<int32_t, float>> likeliest(const Kernels&, std::span<const float> logits, size_t k);
 
 }  // namespace forerun

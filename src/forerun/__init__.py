@@ -13,6 +13,7 @@ from forerun.errors import (
 from forerun.llm import LLM
 from forerun.runner.caches import Caches, MtpCaches, MtpState
 from forerun.runner.model import BackboneOutput, Model, MtpStepOutput
+from forerun.speculation.protocol import Drafter, DraftRequest, Verification
 
 __version__ = "0.1.0"
 
@@ -23,6 +24,8 @@ __all__ = [
     "Caches",
     "Completion",
     "ContextLengthError",
+    "DraftRequest",
+    "Drafter",
     "ForerunError",
     "ForerunWarning",
     "Model",
@@ -34,4 +37,5 @@ __all__ = [
     "Stream",
     "Timings",
     "TokenLogprobs",
+    "Verification",
 ]

@@ -20,10 +20,8 @@ from forerun.runner.loaded import LoadedModel
 from forerun.runner.memory import plan_memory
 from forerun.runner.model import Model
 from forerun.runner.runner import open_backend
-from forerun.speculation.choice import Drafters, inherited
-from forerun.speculation.draft_mtp import DraftMtp
-from forerun.speculation.draft_simple import DraftSimple
-from forerun.speculation.loading import open_models
+from forerun.speculation.choice import Drafters, inherited, ngram_drafters
+from forerun.speculation.loading import model_drafters, open_models
 from forerun.system import available_memory, format_bytes
 from forerun.text.chat import ChatTemplate, Message
 
@@ -45,24 +43,24 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[ModelOptions]) -> None:
         settings = resolve(ModelOptions, options)
-        target, *drafts = open_models(model, settings)
+        blueprints = open_models(model, settings)
+        target = blueprints[0]
+        ngrams = ngram_drafters(settings, target.network.config.vocab_size)
         backend = open_backend(settings["device"], settings["threads"])
         kv_type, batch_size = settings["kv_type"], settings["batch_size"]
-        plan = plan_memory([target, *drafts], kv_type, settings["ctx_size"], available_memory())
+        plan = plan_memory(blueprints, kv_type, settings["ctx_size"], available_memory())
 
         self._ctx_size, self._vocab_size = plan.ctx_size, target.network.config.vocab_size
         self._tokenizer = target.tokenizer
         self._template = ChatTemplate(target.tokenizer, target.checkpoint.name)
         self._defaults = {**target.sampling_defaults(), **subset(SpeculationOptions, settings)}
-        loaded, *draft_models = (LoadedModel(each, backend, kv_type, plan) for each in (target, *drafts))
-        self._open_engine: Engine | None = Engine(loaded, batch_size)
-        self._drafters = Drafters(
-            DraftSimple(draft_models[0], self._vocab_size, batch_size) if drafts else None,
-            DraftMtp(loaded, [*target.tokenizer.end_ids, *target.tokenizer.added]) if loaded.head else None,
-            loaded.head_finding,
-        )
+        loaded = [LoadedModel(blueprint, backend, kv_type, plan) for blueprint in blueprints]
+        engine = Engine(loaded[0], batch_size)
+        named = ngrams | model_drafters(blueprints, loaded, batch_size)
+        drafters = Drafters(named, engine.costs, target.head_finding, self._vocab_size, backend.can_speculate)
+        self._open: tuple[Engine, Drafters] | None = (engine, drafters)
 
-        speculation = self._drafters.choose(settings)
+        speculation = drafters.choose(settings)
         _log.info(
             "%s %s (%s), context %d, %s, drafter: %s",
             target.network.config.model_type,
@@ -149,7 +147,10 @@ class LLM:
 
     def close(self) -> None:
         """Frees the model's memory and threads, as dropping the object does. Open streams still finish."""
-        self._open_engine, self._drafters = None, Drafters(None, None, "")
+        if opened := self._open:
+            self._open = None
+            with opened[0].model.lock:
+                opened[1].close()
 
     def __enter__(self) -> Self:
         return self
@@ -158,10 +159,18 @@ class LLM:
         self.close()
 
     @property
-    def _engine(self) -> Engine:
-        if (engine := self._open_engine) is None:
+    def _parts(self) -> tuple[Engine, Drafters]:
+        if (opened := self._open) is None:
             raise ForerunError("This LLM was closed. Load the model again.")
-        return engine
+        return opened
+
+    @property
+    def _engine(self) -> Engine:
+        return self._parts[0]
+
+    @property
+    def _drafters(self) -> Drafters:
+        return self._parts[1]
 
     def _score(self, ids: Sequence[int], first_row: int, on_logits: Callable[[int, Floats], None]) -> None:
         self._engine.run([Scoring(ids, self._engine.new_cache(), first_row, on_logits)])

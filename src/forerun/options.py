@@ -15,7 +15,20 @@ from typing import Annotated, Any, TypedDict, TypeVar, cast, get_type_hints
 from forerun.errors import ArgumentError
 
 QUANTS = ("q8_0", "q5_0", "q4_0", "bf16", "f16", "f32")
-SPEC_TYPES = ("auto", "none", "ngram-simple", "draft-simple", "draft-mtp", "mtp")
+# From the third on, in the order in which a list tries them.
+SPEC_TYPES = (
+    "auto",
+    "none",
+    "ngram-simple",
+    "ngram-map-k",
+    "ngram-map-k4v",
+    "ngram-mod",
+    "ngram-cache",
+    "draft-simple",
+    "draft-eagle3",
+    "draft-mtp",
+)
+_SPEC_ALIASES = {"mtp": "draft-mtp", "eagle3": "draft-eagle3"}
 _MAX_COUNT = 2**31 - 1
 
 
@@ -79,6 +92,25 @@ def _check_name(value: Any) -> Any:
     return value
 
 
+def _check_spec_type(value: Any) -> tuple[Any, ...]:
+    """Gives names, and the objects that users wrote themselves."""
+    kinds: list[Any] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        names = [name.strip().lower() for name in item.split(",")] if isinstance(item, str) else [item]
+        kinds += [_SPEC_ALIASES.get(name, name) if isinstance(name, str) else name for name in names]
+    if not kinds or not all(kind in SPEC_TYPES if isinstance(kind, str) else _is_drafter(kind) for kind in kinds):
+        raise _UnusableError(f"one of {', '.join(SPEC_TYPES)}; a list of them; or in Python a Drafter")
+    return tuple(kinds)
+
+
+def _is_drafter(value: object) -> bool:
+    return not isinstance(value, type) and callable(getattr(value, "draft", None))
+
+
+def _ngram_size(flag: str, help: str, default: int, low: int = 1) -> Option:
+    return _whole(f"--spec-ngram-{flag}", help, low, 1024, default=default)
+
+
 def _check_stop(value: Any) -> list[str | int]:
     stops = list(value) if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes) else [value]
     if not all((isinstance(stop, str) and stop) or is_whole(stop) for stop in stops):
@@ -105,10 +137,25 @@ def _check_logit_bias(value: Any) -> dict[int, float]:
 class SpeculationOptions(TypedDict, total=False):
     """Set when a model is loaded; a call may set them again for itself."""
 
-    spec_type: Annotated[str | None, _choice("--spec-type", "How to draft.", SPEC_TYPES, "auto")]
-    spec_n_max: Annotated[int | None, _whole("--draft-max --spec-draft-n-max", "Longest draft.", 0, 1024)]
+    spec_type: Annotated[
+        Any,  # a name, names with commas between, a forerun.Drafter, or a list of those
+        Option(
+            "--spec-type",
+            f"How to draft; repeatable. One or more of {', '.join(SPEC_TYPES)}.",
+            _check_spec_type,
+            list[str],
+            ("auto",),
+        ),
+    ]
+    spec_default: Annotated[
+        bool | None, Option("--spec-default", "llama.cpp's name for ngram-mod.", _check_switch, bool)
+    ]
+    spec_n_max: Annotated[
+        int | None, _whole("--draft-max --spec-draft-n-max --draft --draft-n", "Longest draft.", 0, 1024)
+    ]
     spec_n_min: Annotated[
-        int | None, _whole("--draft-min --spec-draft-n-min", "Discard shorter drafts.", 0, 1024, default=0)
+        int | None,
+        _whole("--draft-min --spec-draft-n-min --draft-n-min", "Discard shorter drafts.", 0, 1024, default=0),
     ]
     spec_p_min: Annotated[
         float | None,
@@ -140,12 +187,39 @@ class LoadOptions(TypedDict, total=False):
     kv_type: Annotated[str | None, _choice("--kv-type", "Type of the KV cache.", ("f16", "f32"), "f16")]
 
 
-class ModelOptions(LoadOptions, SpeculationOptions, total=False):
+class NgramOptions(TypedDict, total=False):
+    """The sizes and tables of the n-gram types, which all calls share."""
+
+    spec_ngram_simple_size_n: Annotated[int | None, _ngram_size("simple-size-n", "Tokens to match.", 12)]
+    spec_ngram_simple_size_m: Annotated[int | None, _ngram_size("simple-size-m", "Tokens to draft.", 48)]
+    spec_ngram_simple_min_hits: Annotated[int | None, _ngram_size("simple-min-hits", "Unused, as in llama.cpp.", 1)]
+    spec_ngram_map_k_size_n: Annotated[int | None, _ngram_size("map-k-size-n", "Tokens to match.", 12)]
+    spec_ngram_map_k_size_m: Annotated[int | None, _ngram_size("map-k-size-m", "Tokens to draft.", 48)]
+    spec_ngram_map_k_min_hits: Annotated[int | None, _ngram_size("map-k-min-hits", "Unused, as in llama.cpp.", 1)]
+    spec_ngram_map_k4v_size_n: Annotated[int | None, _ngram_size("map-k4v-size-n", "Tokens to match.", 12)]
+    spec_ngram_map_k4v_size_m: Annotated[int | None, _ngram_size("map-k4v-size-m", "Tokens to draft.", 48)]
+    spec_ngram_map_k4v_min_hits: Annotated[
+        int | None, _ngram_size("map-k4v-min-hits", "Matches of a key before it drafts.", 1)
+    ]
+    spec_ngram_mod_n_match: Annotated[int | None, _ngram_size("mod-n-match", "Tokens to match.", 24)]
+    spec_ngram_mod_n_min: Annotated[int | None, _ngram_size("mod-n-min", "Discard shorter drafts.", 48, low=0)]
+    spec_ngram_mod_n_max: Annotated[int | None, _ngram_size("mod-n-max", "Tokens to draft.", 64, low=0)]
+    lookup_cache_static: Annotated[
+        str | PathLike[str] | None,
+        Option("-lcs --lookup-cache-static", "A corpus's table for ngram-cache.", _check_name),
+    ]
+    lookup_cache_dynamic: Annotated[
+        str | PathLike[str] | None,
+        Option("-lcd --lookup-cache-dynamic", "A table that ngram-cache reads and adds to.", _check_name),
+    ]
+
+
+class ModelOptions(LoadOptions, SpeculationOptions, NgramOptions, total=False):
     spec_draft_model: Annotated[
         str | PathLike[str] | None,
         Option(
-            "--draft-model --spec-draft-model --model-draft -md",
-            "A smaller model with the same tokenizer, or an MTP head, to draft with.",
+            "--draft-model --spec-draft-model --model-draft -md --spec-draft-hf -hfd",
+            "A smaller model with the same tokenizer, or an MTP or EAGLE-3 head.",
             _check_name,
         ),
     ]

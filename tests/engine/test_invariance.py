@@ -39,7 +39,13 @@ def test_neighbours_in_a_batch_change_nothing(tiny, tiny_gguf, monkeypatch, page
     prompts = [random_ids(length, length) for length in (1, 300, 63, 64, 65, 250, *range(2, 36))]
     alone = LLM(tiny(), quant="q8_0", spec_type="none")
     monkeypatch.setattr(forerun.llm, "plan_memory", lambda *_: MemoryPlan(448, pages, 0))
-    llm = LLM(tiny_gguf("llama", "q8_0"), spec_draft_model=tiny_gguf("llama", "q4_0"), batch_size=50, threads=3)
+    llm = LLM(
+        tiny_gguf("llama", "q8_0"),
+        spec_type="draft-simple",
+        spec_draft_model=tiny_gguf("llama", "q4_0"),
+        batch_size=50,
+        threads=3,
+    )
     replies = llm.generate_batch(prompts, **OPTIONS)
     assert [outcome(reply) for reply in replies] == [outcome(alone.generate(prompt, **OPTIONS)) for prompt in prompts]
     assert sum(reply.timings.draft_n_accepted for reply in replies) > 0

@@ -57,10 +57,12 @@ def test_one_requests_failure_touches_no_other(llm):
         next(failing)
 
 
+@pytest.mark.parametrize("named", [True, False], ids=["by name", "auto"])
 @pytest.mark.parametrize(("variant", "head_layers"), [("llama", 0), ("qwen3_5", 0), ("qwen3_5", 2)])
-def test_ctrl_c_at_any_call_leaves_the_engine_whole(tiny, variant, head_layers):
+def test_ctrl_c_at_any_call_leaves_the_engine_whole(tiny, variant, head_layers, named):
     draft_model = None if head_layers else tiny(variant, seed=1)
-    llm = LLM(tiny(variant, head_layers), spec_draft_model=draft_model, spec_n_max=3, threads=1)
+    spec_type = ("draft-mtp" if head_layers else "draft-simple") if named else "auto"
+    llm = LLM(tiny(variant, head_layers), spec_type=spec_type, spec_draft_model=draft_model, spec_n_max=3, threads=1)
     options, prompt = OPTIONS | {"max_tokens": 6}, random_ids(62)
     expected = outcome(llm.generate(prompt, **options))
 
@@ -92,6 +94,6 @@ def test_ctrl_c_at_any_call_leaves_the_engine_whole(tiny, variant, head_layers):
     assert count > 300
     llm.generate(prompt, **options)
     model = llm._engine.model
-    for runner in (model.backbone, *(model.head or [llm._drafters.draft_model._model.backbone])):
+    for runner in (model.backbone, *(model.head or [llm._drafters.named["draft-simple"]._runner])):
         assert sorted(runner.pool.free) == list(range(runner.pool.size))
         assert sorted(runner.pool.free_states) == list(range(64 * runner.pool.recurrent))

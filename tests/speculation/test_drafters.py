@@ -1,32 +1,9 @@
-from array import array
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from forerun import LLM, ArgumentError, ForerunWarning
-from forerun.speculation.ngram_simple import NgramSimple
-from forerun.speculation.protocol import DraftRequest
 from support.tiny import outcome, random_ids
 
 PROMPT = random_ids(20)
-
-
-def ngram_rule(text, n, m):
-    last = len(text) - 1
-    starts = [j for j in range(1, last - n) if text[j : j + n] == text[-n:]]
-    if last <= n + m + 1 or not starts:
-        return []
-    count = min(m, last - starts[-1] - n)
-    return text[starts[-1] + n :][:count] if count >= n else []
-
-
-# These ids share bytes, so their encodings also match between token boundaries.
-@settings(max_examples=500)
-@given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=8, max_size=60), st.integers(1, 3), st.integers(1, 6))
-def test_ngram_simple_follows_its_rule(text, n, m):
-    request = DraftRequest("key", array("i", text), 4, 0, None)
-    assert NgramSimple(n, m).draft([request]) == [ngram_rule(text, n, m)[:4]]
 
 
 def test_auto_copies_from_the_text_without_a_draft_model(tiny):
@@ -37,8 +14,8 @@ def test_auto_copies_from_the_text_without_a_draft_model(tiny):
 
 
 def test_a_draft_model_reads_each_token_once_and_shares_the_targets_noise(tiny, monkeypatch):
-    llm = LLM(tiny(), spec_draft_model=tiny(), batch_size=16)
-    model, fed = llm._drafters.draft_model._model.backbone, []
+    llm = LLM(tiny(), spec_type="draft-simple", spec_draft_model=tiny(), batch_size=16)
+    model, fed = llm._drafters.named["draft-simple"]._runner, []
     forward = model.forward
     monkeypatch.setattr(
         model, "forward", lambda feeds: fed.extend(t for f in feeds for t in f.tokens) or forward(feeds)
@@ -51,7 +28,7 @@ def test_a_draft_model_reads_each_token_once_and_shares_the_targets_noise(tiny, 
 
 
 def test_limits_shorten_or_discard_drafts(tiny):
-    llm = LLM(tiny(), spec_draft_model=tiny())
+    llm = LLM(tiny(), spec_type="draft-simple", spec_draft_model=tiny())
 
     def drafted(**limits):
         return llm.generate(PROMPT, max_tokens=11, ignore_eos=True, **limits).timings.draft_n
@@ -69,7 +46,7 @@ def test_s12_another_tokenizer_is_refused_by_name(tiny):
 
 @pytest.mark.parametrize(("target_rows", "draft_rows"), [(416, 700), (700, 416)])
 def test_s12_a_difference_in_padding_is_accepted(tiny, tiny_gguf, target_rows, draft_rows):
-    llm = LLM(tiny(vocab_size=target_rows), spec_draft_model=tiny_gguf(vocab_size=draft_rows))
+    llm = LLM(tiny(vocab_size=target_rows), spec_type="draft-simple", spec_draft_model=tiny_gguf(vocab_size=draft_rows))
     # The bias holds off the padding rows for a while, and then the penalty drives the target into them.
     options = {"max_tokens": 120, "logit_bias": dict.fromkeys(range(30), 30), "presence_penalty": 60}
     reply = llm.generate(PROMPT, **options)
@@ -82,9 +59,12 @@ def test_s12_a_difference_in_padding_is_accepted(tiny, tiny_gguf, target_rows, d
     ("options", "message"),
     [
         ({"spec_type": "draft-simple"}, "needs a draft model"),
-        ({"spec_type": "psychic"}, "one of auto, none, ngram-simple, draft-simple"),
+        ({"spec_type": "psychic"}, "one of auto, none, ngram-simple, ngram-map-k"),
+        ({"spec_type": "ngram-mod,"}, "one of auto"),
+        ({"spec_type": "eagle3"}, "needs an EAGLE-3 head"),
+        ({"spec_type": "auto,mtp"}, "auto already drafts"),
         ({"spec_type": "auto", "spec_n_min": 5, "spec_n_max": 2}, "at most 2 tokens"),
-        ({"spec_type": "auto", "spec_n_min": 4, "spec_n_max": 16}, "at most 3 tokens"),
+        ({"spec_type": "ngram-cache", "spec_n_min": 9, "spec_n_max": 16}, "at most 8 tokens"),
         ({"spec_p_min": 1.5}, "from 0 to 1"),
     ],
 )
@@ -101,10 +81,10 @@ def test_an_unused_draft_model_is_not_loaded(tiny):
 
 
 def test_a_draft_model_reads_the_prompt_in_step_with_the_target(tiny):
-    llm, read = LLM(tiny(), spec_draft_model=tiny(), batch_size=40), []
+    llm, read = LLM(tiny(), spec_type="draft-simple", spec_draft_model=tiny(), batch_size=40), []
 
     def note(done, total):
-        read.append(sum(sequence.cache.length for sequence in llm._drafters.draft_model._sequences.values()))
+        read.append(sum(sequence.cache.length for sequence in llm._drafters.named["draft-simple"]._sequences.values()))
 
     list(llm.stream(random_ids(100), max_tokens=5, ignore_eos=True, on_prompt_progress=note))
     assert read == [0, 40, 80, 100]

@@ -11,7 +11,6 @@ from scipy import stats
 
 from forerun import LLM
 from forerun.jobs.convert import convert
-from forerun.speculation import choice
 from forerun.speculation.protocol import Drafter
 from support.gguf_files import random_weights, rewrite
 from support.tiny import VOCAB_SIZE, edit_json, outcome, random_ids
@@ -43,7 +42,7 @@ def smollm_with_drafter(smollm, tmp_path_factory):
     return LLM(folder / "q4_0.gguf", spec_draft_model=folder / "q8_0.gguf")
 
 
-@pytest.mark.parametrize("spec_type", ["draft-simple", "ngram-simple"])
+@pytest.mark.parametrize("spec_type", ["draft-simple", "ngram-simple", "auto"])
 def test_s2_512_tokens_of_a_real_quantised_model(smollm_with_drafter, spec_type):
     prompt = "".join(
         f"def add_{n}(x):\n    # Add {n} to the number x, and return the result of that sum.\n    return x + {n}\n\n"
@@ -69,7 +68,7 @@ def test_s2_every_weight_type_and_depth(tiny_gguf, tmp_path, weights, sampling):
         draft = target
     else:
         target, draft = tiny_gguf("qwen3", weights), tiny_gguf("qwen3", "q5_0" if weights == "q4_0" else "q4_0")
-    llm = LLM(target, spec_draft_model=draft)
+    llm = LLM(target, spec_type="draft-simple", spec_draft_model=draft)
     for depth in (1, 4, 13):
         reply = same_as_plain(llm, max_tokens=512, ignore_eos=True, logprobs=2, spec_n_max=depth, **sampling)
         assert reply.timings.draft_n_accepted > 0
@@ -86,7 +85,10 @@ class Saboteur(Drafter):
     def draft(self, requests):
         starts = [len(request.tokens) for request in requests]
         honest = [self.text[start : start + self.random.randrange(12)] for start in starts]
-        return [[t if self.random.random() < 0.8 else self.random.randrange(VOCAB_SIZE) for t in d] for d in honest]
+        return [[token if self.random.random() < 0.8 else self.nonsense() for token in draft] for draft in honest]
+
+    def nonsense(self):
+        return self.random.choice([*self.random.sample(range(VOCAB_SIZE), 6), -1, VOCAB_SIZE, 2**70, None, "a", 1.5])
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_5"])
@@ -111,13 +113,12 @@ def dense_or_hybrid(tiny, request):
 def test_any_drafts_at_all(dense_or_hybrid, seed, options):
     llm = dense_or_hybrid
     plain = llm.generate(PROMPT, seed=seed, **options)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "_SHORT_NGRAMS", Saboteur(PROMPT + plain.token_ids + [0] * 12, seed))
-        assert outcome(llm.generate(PROMPT, seed=seed, spec_type="auto", **options)) == outcome(plain)
+    saboteur = Saboteur(PROMPT + plain.token_ids + [0] * 12, seed)
+    assert outcome(llm.generate(PROMPT, seed=seed, spec_type=saboteur, **options)) == outcome(plain)
 
 
 def test_s3_filtered_draws_keep_their_distribution_at_every_draft_position(tiny_gguf):
-    llm = LLM(tiny_gguf(), spec_draft_model=tiny_gguf("llama", "q4_0"), spec_n_max=2)
+    llm = LLM(tiny_gguf(), spec_type="draft-simple", spec_draft_model=tiny_gguf("llama", "q4_0"), spec_n_max=2)
     options = {"temperature": 1.5, "top_k": 2, "max_tokens": 4}
     expected = {(): 1.0}
     for _ in range(4):

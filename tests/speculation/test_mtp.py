@@ -7,14 +7,12 @@ import forerun.llm
 from forerun import LLM, ArgumentError
 from forerun.runner.memory import MemoryPlan
 from forerun.sampling.sampler import Sampler
-from forerun.speculation import draft_mtp
-from forerun.speculation.shortlist import TrimmedVocabulary
+from forerun.speculation import shortlist
+from support.drafting import FEW_TOKENS, record_draft_steps
 from support.heads import HEADED, ReferenceHead
 from support.tiny import outcome, random_ids
 
 PROMPT = random_ids(20)
-# A random head is often right only if there is little to choose from.
-FEW_TOKENS = {"logit_bias": {40: 30, 50: 30, 60: 30}, "logprobs": 2}
 SAMPLINGS = [{"temperature": 0}, {"temperature": 1.5, "seed": 3, "repetition_penalty": 1.01}]
 
 
@@ -42,13 +40,7 @@ def test_the_reply_is_that_of_plain_decoding_alone_and_in_a_batch(tiny, variant,
     ("variant", "layers"), [*((variant, 1) for variant in HEADED), ("qwen3_5", 3), ("glm4_moe", 2)]
 )
 def test_every_draft_step_has_the_logits_of_a_reference_without_caches(tiny, monkeypatch, variant, layers, device):
-    steps, extend = {}, draft_mtp._extend
-
-    def record(each, logits):
-        extend(each, logits)
-        steps.setdefault(tuple(each.request.tokens), []).append((each.draft[-1], logits.copy()))
-
-    monkeypatch.setattr(draft_mtp, "_extend", record)
+    steps = record_draft_steps(monkeypatch)
     llm = LLM(tiny(variant, layers), kv_type="f32", device=device, batch_size=70, spec_type="mtp", spec_n_max=4)
     reply = llm.generate(random_ids(150), max_tokens=16, temperature=3, seed=1, **FEW_TOKENS)
     assert 0 < reply.timings.draft_n_accepted < reply.timings.draft_n
@@ -77,8 +69,10 @@ def test_requests_that_wait_or_are_preempted_go_on_drafting(tiny, monkeypatch, p
 
 
 def test_a_hybrid_model_can_draft_for_another_and_loses_nothing_when_rejected(tiny, monkeypatch):
-    llm = LLM(tiny("qwen3_5"), spec_draft_model=tiny("qwen3_5", seed=1), spec_n_max=40, batch_size=8)
-    runner, fed = llm._drafters.draft_model._model.backbone, []
+    llm = LLM(
+        tiny("qwen3_5"), spec_type="draft-simple", spec_draft_model=tiny("qwen3_5", seed=1), spec_n_max=40, batch_size=8
+    )
+    runner, fed = llm._drafters.named["draft-simple"]._runner, []
     forward = runner.forward
     monkeypatch.setattr(runner, "forward", lambda feeds: fed.extend(f.cache.length for f in feeds) or forward(feeds))
     reply = llm.generate(PROMPT, max_tokens=60, **FEW_TOKENS)
@@ -92,7 +86,7 @@ def test_a_trimmed_vocabulary_has_the_first_tokens_the_special_ones_and_the_text
     prompt = [1, 2, 3000, 3]
     monkeypatch.setattr(Sampler, "sample", lambda *call: rows.append(call[1].copy()) or sample(*call))
     llm.generate(prompt, max_tokens=3, logit_bias={7: 99})
-    monkeypatch.setattr(draft_mtp, "TrimmedVocabulary", lambda special: TrimmedVocabulary(special, common=100))
+    monkeypatch.setattr(shortlist, "common_tokens", lambda vocab_size: 100)
     llm.generate(prompt, max_tokens=3, logit_bias={7: 99})
     whole, trimmed = rows[1], rows[5]
     scored = np.isfinite(trimmed)
@@ -115,7 +109,7 @@ def test_a_call_can_overrule_what_was_loaded(tiny):
     assert drafted(plain, spec_type="draft-mtp")
     assert not drafted(plain)
     assert not drafted(insisting, spec_type="none")
-    assert not drafted(insisting, use_mtp=False)
+    assert "mtp" not in insisting._generation([1], {"use_mtp": False}, chat=False).speculation.name
     assert not drafted(named, use_mtp=False)
 
 
@@ -129,7 +123,7 @@ def test_asking_for_a_head_that_is_not_there_names_the_cause(tiny, llm, asking):
         LLM(tiny("qwen3_5", 1), use_mtp=False).generate(PROMPT, **asking)
 
 
-@pytest.mark.parametrize(("use_mtp", "spec_type"), [(True, "none"), (True, "ngram-simple"), (False, "mtp")])
+@pytest.mark.parametrize(("use_mtp", "spec_type"), [(True, "none"), (False, "mtp")])
 def test_options_that_contradict_each_other_are_refused(tiny, use_mtp, spec_type):
     with pytest.raises(ArgumentError, match="contradicts"):
         LLM(tiny("qwen3_5", 1), use_mtp=use_mtp, spec_type=spec_type)

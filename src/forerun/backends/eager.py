@@ -206,6 +206,7 @@ class EagerProgram:
 
 class EagerBackend:
     description = "PyTorch reference"
+    can_speculate = True
 
     def __init__(self) -> None:
         self._weight = functools.cache(lambda tensor: torch.tensor(tensor.floats()))

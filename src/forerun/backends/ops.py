@@ -167,4 +167,8 @@ class Backend(Protocol):
     @property
     def description(self) -> str: ...
 
+    @property
+    def can_speculate(self) -> bool:
+        """Whether it can take rows back."""
+
     def load(self, network: Network, kv_type: str, pages: int, states: int = 0) -> Program: ...

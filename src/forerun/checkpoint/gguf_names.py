@@ -9,9 +9,15 @@ from forerun.checkpoint.tensor import Tensor
 
 ROPE_FACTORS = "rope_freqs.weight"  # divides the frequencies; Hugging Face folders compute it instead
 
-_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_MODULES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "enc.output_norm": "input_norm",
+}
 _LAYER_MODULES = {
     "attn_norm": "input_layernorm",
+    "attn_norm_2": "hidden_norm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
     "attn_v": "self_attn.v_proj",
@@ -82,8 +88,8 @@ def to_gguf_name(architecture: str, name: str, layers: int) -> str:
 
 
 def swap_rope_layout(tensor: Tensor, architecture: str, head_dim: object, *, to_halves: bool) -> Tensor:
-    """GGUF's `llama` keeps the two rows of a rotated pair adjacent; we keep them half a head apart."""
-    if architecture != "llama" or not re.search(r"\.[qk]_proj\.", tensor.name):
+    """GGUF's `llama` and `eagle3` keep the two rows of a rotated pair adjacent; we keep them half a head apart."""
+    if architecture not in ("llama", "eagle3") or not re.search(r"\.[qk]_proj\.", tensor.name):
         return tensor
     if type(head_dim) is not int or head_dim < 2 or head_dim % 2 or tensor.shape[0] % head_dim:
         return tensor  # for the model to refuse

@@ -59,6 +59,7 @@ _OF_ARCHITECTURE = {
     "qwen3moe": _EXPERTS,
     "glm4moe": _EXPERTS | _ROUTING,
     "deepseek2": _EXPERTS | _ROUTING | _LATENT,
+    "eagle3": {key: key for key in ("target_hidden_size", "norm_before_residual", "norm_before_fc")},
     "qwen35": _DELTA_NET,
     "qwen35moe": _DELTA_NET | _EXPERTS | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
 }
@@ -204,6 +205,8 @@ def config_from_metadata(metadata: dict[str, Any], source: str, tensor_names: Co
     elif isinstance(head_dim := config.get("head_dim"), int) and head_dim:
         config["partial_rotary_factor"] = keys.whole("rope.dimension_count", head_dim) / head_dim
     config["rope_scaling"] = _rope_scaling(keys, latent=architecture == "deepseek2")
+    if architecture == "eagle3":
+        config["eagle_aux_hidden_state_layer_ids"] = keys.left.pop("target_layers", None)
     if architecture.startswith("qwen35"):
         config |= _delta_net(keys, config, kv_heads)
     if architecture in ("glm4moe", "deepseek2"):

@@ -24,7 +24,8 @@ def with_options(group: type, only: Collection[str] | None = None) -> Callable[[
         parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
         for name, option in definitions(group).items():
             if only is None or name in only:
-                default = "" if option.default is None else f" [default: {option.default}]"
+                shown = ",".join(option.default) if isinstance(option.default, tuple) else option.default
+                default = "" if shown is None else f" [default: {shown}]"
                 metavar = {int: "N", float: "X", bool: ""}.get(option.flag_type, "TEXT")
                 flag = typer.Option(*option.flags.split(), help=option.help + default, metavar=metavar)
                 annotation: Any = Annotated[option.flag_type | None, flag]

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from forerun import __version__
+from forerun.cli.bench import bench
 from forerun.cli.convert import convert
 from forerun.cli.inspect import inspect
 from forerun.cli.output import note
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, convert, inspect, perplexity):
+for command in (run, bench, convert, inspect, perplexity):
     app.command()(command)
 
 

@@ -11,6 +11,8 @@ from forerun.llm import LLM
 from forerun.options import CallOptions
 from forerun.text.chat import Message
 
+_GREEN, _PLAIN = "\x1b[32m", "\x1b[39m"
+
 
 @dataclass(frozen=True)
 class Replier:
@@ -18,6 +20,7 @@ class Replier:
     options: CallOptions
     template_variables: Mapping[str, object]
     as_json: bool
+    show_drafts: bool = False
 
     def reply(self, prompt: str | Sequence[Message]) -> Completion:
         """Ctrl-C ends the reply, whose finish_reason is then "cancelled"."""
@@ -30,7 +33,7 @@ class Replier:
             try:
                 for piece in stream:
                     if not self.as_json:
-                        sys.stdout.write(piece)
+                        sys.stdout.write(f"{_GREEN}{piece}{_PLAIN}" if self.show_drafts and stream.drafted else piece)
                         sys.stdout.flush()
             except KeyboardInterrupt:
                 stream.close()

@@ -56,6 +56,7 @@ def run(
         bool | None, typer.Option("--think/--no-think", help="Switch reasoning, if the model's template can.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    show_drafts: Annotated[bool, typer.Option("--show-drafts", help="Tint the accepted draft tokens green.")] = False,
     as_json: JsonFlag = False,
     **options: Any,
 ) -> None:
@@ -71,12 +72,14 @@ def run(
         raise ArgumentError("--raw skips the chat template, which --system, --think and --no-think need.")
     if sampling.get("logprobs") is not None and not as_json:
         raise ArgumentError("--logprobs needs --json, where they are printed.")
+    if show_drafts and as_json:
+        raise ArgumentError("--show-drafts tints the text, which --json does not print as it comes. Drop one of them.")
     text = _gather_prompt(prompt, file)
     if raw and text is None:
         raise ArgumentError("--raw needs a text to continue: an argument, -f FILE or standard input.")
 
     llm = LLM(model, **subset(ModelOptions, options))
-    replier = Replier(llm, sampling, {} if think is None else {"enable_thinking": think}, as_json)
+    replier = Replier(llm, sampling, {} if think is None else {"enable_thinking": think}, as_json, show_drafts)
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     if text is None:
         from forerun.cli.chat import chat

@@ -4,21 +4,30 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from forerun.cache.pages import PageTable
+from forerun.checkpoint.types import Floats
 from forerun.engine.request import Request
 from forerun.engine.scheduler import schedule
 from forerun.errors import ForerunError, NotEnoughMemoryError
 from forerun.runner.loaded import LoadedModel
 from forerun.runner.runner import Feed
-from forerun.speculation.protocol import Drafter, DraftRequest
+from forerun.speculation.chain import Chain
+from forerun.speculation.costs import PassCosts
+from forerun.speculation.protocol import Drafter, DraftRequest, Verification
 
 MAX_RUNNING = 32  # more rows than this no longer share a read of the weights to any gain
 
 
+class _Draft(NamedTuple):
+    tokens: list[int]
+    author: Drafter | None
+
+
 def _feed(request: Request, count: int, draft: Sequence[int]) -> Feed:
     tokens = [*request.tokens[request.cache.length : request.cache.length + count], *draft]
-    wanted = dict.fromkeys(request.speculation.drafter.reads if request.speculation else (), len(tokens))
+    wanted = dict.fromkeys(request.speculation.reads if request.speculation else (), len(tokens))
     return Feed(request.cache, tokens, wanted | {"logits": request.logit_rows(count) + len(draft)}, undo=len(draft))
 
 
@@ -27,6 +36,7 @@ class Engine:
 
     def __init__(self, model: LoadedModel, batch_size: int) -> None:
         self.model = model
+        self.costs = PassCosts()
         self._batch_size = batch_size
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
@@ -73,21 +83,30 @@ class Engine:
         started = time.perf_counter()
         self._refresh()
         work = self._schedule()
-        drafts = self._draft([request for request, _ in work])
-        feeds = [_feed(request, count, drafts.get(request, [])) for request, count in work]
-        for (request, count), rows in zip(work, self.model.backbone.forward(feeds), strict=True):
-            start = request.cache.length
+        drafts = self._draft(work)
+        feeds = [_feed(request, count, drafts[request].tokens) for request, count in work]
+        for (request, count), feed, rows in zip(work, feeds, self._forward(feeds), strict=True):
+            start, (draft, author) = request.cache.length, drafts[request]
             try:
-                request.commit(count, drafts.get(request, []), rows["logits"], time.perf_counter() - started)
+                request.commit(count, draft, rows["logits"], time.perf_counter() - started)
             except ForerunError as error:
                 request.error = error
             except BaseException:  # Ctrl-C, with a token half recorded
                 request.recover()
                 raise
             if request.speculation and not request.done:
-                drafter, kept = request.speculation.drafter, request.cache.length - start
-                drafter.observe(request, start, {name: rows[name][:kept] for name in drafter.reads})
+                kept = request.cache.length - start
+                verification = Verification(request, request.tokens, start, feed.tokens, kept, len(draft), rows)
+                request.speculation.observe(verification, author)
         self._refresh()
+
+    def _forward(self, feeds: Sequence[Feed]) -> list[dict[str, Floats]]:
+        started, results = time.perf_counter(), self.model.backbone.forward(feeds)
+        if feeds and all(len(feed.tokens) == 1 + feed.undo == feed.wanted["logits"] for feed in feeds):
+            self.costs.record(sum(len(feed.tokens) for feed in feeds), time.perf_counter() - started)
+        else:
+            self.costs.interrupt()
+        return results
 
     def _schedule(self) -> list[tuple[Request, int]]:
         self.model.reclaim()
@@ -97,27 +116,25 @@ class Engine:
         work = schedule(self._running, self._batch_size)
         for request in self._running:
             if request.speculation and not request.cache.pages:  # preempted: its drafter's pages are needed too
-                request.speculation.drafter.release(request)
+                request.speculation.release(request)
         if self._running and not work:
             self._running[0].error = NotEnoughMemoryError(
                 "The caches from llm.model leave no room for this request. Drop some of them."
             )
         return work
 
-    def _draft(self, requests: Sequence[Request]) -> dict[Request, list[int]]:
-        """One call for each drafter. Reserves the slots of the drafts that it returns."""
-        asked: defaultdict[Drafter, dict[Request, DraftRequest]] = defaultdict(dict)
-        longest = self.model.backbone.max_undo
-        for request in requests:
-            if request.speculation and (question := request.draft_request()):
-                asked[request.speculation.drafter][request] = question._replace(limit=min(question.limit, longest))
-        drafts = {}
-        for drafter, questions in asked.items():
-            for request, draft in zip(questions, drafter.draft(list(questions.values())), strict=True):
-                draft = draft[: min(questions[request].limit, request.cache.reach - request.length)]
-                if request.speculation and len(draft) >= request.speculation.n_min:
+    def _draft(self, work: Sequence[tuple[Request, int]]) -> dict[Request, _Draft]:
+        """One call for each chain of drafters. Reserves the slots of the drafts that it returns."""
+        asked: defaultdict[Chain, dict[Request, DraftRequest]] = defaultdict(dict)
+        rows, drafts = sum(count for _, count in work), {request: _Draft([], None) for request, _ in work}
+        for request, _ in work:
+            if request.speculation and (question := request.draft_request(self.model.backbone.max_undo, rows)):
+                asked[request.speculation][request] = question
+        for chain, questions in asked.items():
+            for request, (draft, author) in zip(questions, chain.draft(list(questions.values())), strict=True):
+                if len(draft := draft[: request.cache.reach - request.length]) >= chain.n_min:
                     request.cache.reserve(request.length + len(draft))
-                    drafts[request] = draft
+                    drafts[request] = _Draft(draft, author)
         return drafts
 
     def _refresh(self) -> None:
@@ -125,7 +142,7 @@ class Engine:
         for request in [request for request in self._running if request.done]:
             request.cache.keep(0)
             if request.speculation:
-                request.speculation.drafter.release(request)
+                request.speculation.release(request)
             self._running.remove(request)
         while self._waiting and len(self._running) < MAX_RUNNING:
             if not self._waiting[0].done and self._waiting[0] not in self._running:

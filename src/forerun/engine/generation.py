@@ -8,7 +8,7 @@ from forerun.checkpoint.types import Floats
 from forerun.engine.request import Request
 from forerun.engine.results import Completion, FinishReason, Timings, TokenLogprobs
 from forerun.sampling.sampler import Sampler, log_probabilities
-from forerun.speculation.choice import Speculation
+from forerun.speculation.chain import Chain
 from forerun.speculation.protocol import DraftRequest
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ class Generation(Request):
         *,
         ctx_size: int,
         tokenizer: Tokenizer,
-        speculation: Speculation | None,
+        speculation: Chain | None,
         starts_text: bool,
     ) -> None:
         """`starts_text` says that the reply is a text of its own, and does not continue the prompt."""
@@ -37,29 +37,33 @@ class Generation(Request):
         stops = options["stop"] or []
         self._stop_strings = [stop for stop in stops if isinstance(stop, str)]
         self._end_ids = tokenizer.end_ids | {stop for stop in stops if isinstance(stop, int)}
+        self._p_min: float = options["spec_p_min"]
         self._alternatives: int | None = options["logprobs"]
         self._drop_first_space = starts_text and tokenizer.pads_first_word
         self._prompt_seconds = self._reply_seconds = 0.0
         self._prompt_read = self._drafted = self._accepted = 0
         self._logprobs: list[TokenLogprobs] = []
+        self.from_draft: list[bool] = []
         self.pieces: list[str] = []  # the text that each token released; a token counts once it is here
         self.recover()
 
     def recover(self) -> None:
         del self.tokens[self.prompt_length + len(self.pieces) :]
-        del self._logprobs[len(self.pieces) :]
+        del self._logprobs[len(self.pieces) :], self.from_draft[len(self.pieces) :]
         self._detokenizer = Detokenizer(self._stop_strings, drop_first_space=self._drop_first_space)
         for length in range(self.prompt_length + 1, self.length + 1):
             self._text_of_last(length)
         self.finished = self._finish_reason() is not None
 
-    def draft_request(self) -> DraftRequest | None:
+    def draft_request(self, most: int, batch_rows: int) -> DraftRequest | None:
         # A round ends with one token of the target's own, which needs room too.
         if self.speculation is None or (room := self._max_length - self.length - 1) < 1:
             return None
         decoding = self.pieces and self.cache.length + 1 == self.length
-        limit = min(self.speculation.n_max, room) if decoding else 0
-        return DraftRequest(self, self.tokens, limit, self.speculation.p_min, self._sampler)
+        limit = min(most, room) if decoding else 0
+        return DraftRequest(
+            self, self.tokens, self.prompt_length, limit, room + 1, self._p_min, self._sampler, batch_rows
+        )
 
     def logit_rows(self, fed: int) -> int:
         return int(self.cache.length + fed == self.length)
@@ -78,6 +82,7 @@ class Generation(Request):
         for row, guess in zip(logits, [*draft, None], strict=True):
             token = self._sampler.sample(row, self.tokens)
             self._accepted += token == guess
+            self.from_draft.append(token == guess)
             self._emit(token, row)
             if self.finished or token != guess:
                 break

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from forerun.cache.pages import PageTable
 from forerun.checkpoint.types import Floats
 from forerun.errors import ForerunError
-from forerun.speculation.choice import Speculation
+from forerun.speculation.chain import Chain
 from forerun.speculation.protocol import DraftRequest
 
 
 class Request(ABC):
     """Between steps, cache.length < len(tokens) until it is done: what is not cached is fed next."""
 
-    speculation: Speculation | None = None
+    speculation: Chain | None = None
 
     def __init__(self, prompt: Sequence[int], cache: PageTable) -> None:
         self.tokens = array("i", prompt)
@@ -32,8 +32,8 @@ class Request(ABC):
     def length(self) -> int:
         return len(self.tokens)
 
-    def draft_request(self) -> DraftRequest | None:
-        """What to ask the drafter in this step, if anything."""
+    def draft_request(self, most: int, batch_rows: int) -> DraftRequest | None:
+        """What to ask the drafter in this step, if anything. `most` bounds the draft."""
         return None
 
     @abstractmethod

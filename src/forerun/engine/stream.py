@@ -38,6 +38,11 @@ class Stream:
                 break
         raise StopIteration
 
+    @property
+    def drafted(self) -> bool:
+        """Whether the token that released the latest piece was an accepted draft."""
+        return self._read > 0 and self._request.from_draft[self._read - 1]
+
     def _read_prompt(self) -> None:
         request, report = self._request, self._on_prompt_progress
         while report and not request.done and not request.pieces:

@@ -70,19 +70,22 @@ class Decoder:
         )
 
     def angles(self, ops: Ops[Rows]) -> Rows:
-        yarn = self.config.rope.yarn
-        return ops.rope_angles(self._frequencies, yarn.attention_factor if yarn else 1)
+        return ops.rope_angles(self._frequencies, self.config.rope.scale)
 
     def forward(self, ops: Ops[Rows]) -> Mapping[str, Rows]:
-        x, angles = ops.embed(self.embed_tokens), self.angles(ops)
+        return self.forward_with_stream(ops, self.outputs)[0]
+
+    def forward_with_stream(self, ops: Ops[Rows], outputs: tuple[str, ...]) -> tuple[dict[str, Rows], list[Rows]]:
+        """Also gives the residual stream as it enters each layer and as it leaves the last, for any of `outputs`."""
+        stream, angles = [ops.embed(self.embed_tokens)], self.angles(ops)
         for layer in self.layers:
-            x = layer(ops, x, angles, self.outputs if layer is self.layers[-1] else ())
-        hidden = self.norm(ops, x)
+            stream.append(layer(ops, stream[-1], angles, outputs if layer is self.layers[-1] else ()))
+        hidden = self.norm(ops, stream[-1])
         return {
             "logits": ops.logits(ops.select(hidden, "logits"), self.lm_head),
             "hidden": ops.select(hidden, "hidden"),
-            "hidden_pre_norm": ops.select(x, "hidden_pre_norm"),
-        }
+            "hidden_pre_norm": ops.select(stream[-1], "hidden_pre_norm"),
+        }, stream
 
 
 def _output_head(config: DecoderConfig, weights: Weights, embedding: Tensor) -> Tensor:

@@ -51,13 +51,15 @@ class Attention:
         output_bias: bool = False,
         qk_norm: bool = False,
         gated: bool = False,
+        input_width: int = 0,
     ) -> None:
         width, self.head_dim, self.kv_heads = config.hidden_size, config.head_dim, config.num_key_value_heads
         query_width, kv_width = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
+        inputs = input_width or width
         self.gated, self.cached_values = gated, 2 * kv_width
-        self.q_proj = weights.linear(f"{name}.q_proj", query_width * (1 + gated), width, qkv_bias)
-        self.k_proj = weights.linear(f"{name}.k_proj", kv_width, width, qkv_bias)
-        self.v_proj = weights.linear(f"{name}.v_proj", kv_width, width, qkv_bias)
+        self.q_proj = weights.linear(f"{name}.q_proj", query_width * (1 + gated), inputs, qkv_bias)
+        self.k_proj = weights.linear(f"{name}.k_proj", kv_width, inputs, qkv_bias)
+        self.v_proj = weights.linear(f"{name}.v_proj", kv_width, inputs, qkv_bias)
         self.o_proj = weights.linear(f"{name}.o_proj", width, query_width, output_bias)
         self.q_norm = RmsNorm(config, weights, f"{name}.q_norm", self.head_dim) if qk_norm else None
         self.k_norm = RmsNorm(config, weights, f"{name}.k_norm", self.head_dim) if qk_norm else None

@@ -25,13 +25,14 @@ class MtpLayer:
         self.eh_proj = weights.linear(f"{name}.eh_proj", width, 2 * width)
         self.block = backbone.new_layer(weights, name)
         self.norm = RmsNorm(self.config, weights, f"{name}.shared_head.norm")
-        self.tensors = weights.taken[first:]
+        self.tensors, self.mixer = weights.taken[first:], self.block.mixer
+        self.embed_tokens, self.lm_head = backbone.embed_tokens, backbone.lm_head
 
     def forward(self, ops: Ops[Rows]) -> Mapping[str, Rows]:
-        token, state = ops.embed(self.backbone.embed_tokens), ops.input(self.config.hidden_size)
+        token, state = ops.embed(self.embed_tokens), ops.input(self.config.hidden_size)
         x = ops.linear(ops.concat(self.enorm(ops, token), self.hnorm(ops, state)), self.eh_proj)
         hidden = self.norm(ops, self.block(ops, x, self.backbone.angles(ops), self.outputs))
-        logits = ops.logits(ops.select(hidden, "logits"), self.backbone.lm_head)
+        logits = ops.logits(ops.select(hidden, "logits"), self.lm_head)
         return {"logits": logits, "hidden": ops.select(hidden, "hidden")}
 
 

@@ -76,6 +76,11 @@ class Rope:
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         return np.reciprocal((self.theta ** exponents.astype(np.float64)).astype(np.float32))
 
+    @property
+    def scale(self) -> float:
+        """Of the cosines and sines."""
+        return self.yarn.attention_factor if self.yarn else 1
+
     def scaled_frequencies(self, dim: int, stored_divisors: Floats | None) -> Floats:
         frequencies = self.frequencies(dim) / np.float32(self.linear_factor)
         if self.yarn:

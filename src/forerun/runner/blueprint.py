@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.eagle3 import is_eagle3, read_eagle3
 from forerun.checkpoint.gguf_settings import ARCHITECTURES
 from forerun.checkpoint.mtp import StoredHead
 from forerun.checkpoint.quantize import needs_floats, with_gguf_types, with_native_types, with_quant
@@ -15,8 +16,11 @@ from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import TensorType
 from forerun.errors import ArgumentError, ForerunWarning, ModelError
 from forerun.models.decoder import Decoder
+from forerun.models.eagle3 import Eagle3
 from forerun.models.families import FAMILIES, build_network, family_of
 from forerun.models.mtp import MtpLayer, build_head
+from forerun.models.settings import Settings
+from forerun.models.weights import Weights
 from forerun.options import SamplingOptions, check_option
 from forerun.text.loading import load_tokenizer
 from forerun.text.tokenizer import Tokenizer
@@ -43,6 +47,7 @@ class Blueprint:
     tokenizer: Tokenizer
     head: list[MtpLayer]
     head_finding: str  # the prefix that its tensors had, or why there is none
+    eagle3: Eagle3 | None = None
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], quant: str | None, *, to_run: bool = True) -> Self:
@@ -51,7 +56,7 @@ class Blueprint:
     @classmethod
     def of(cls, checkpoint: Checkpoint, quant: str | None, *, to_run: bool = True, skip_head: str = "") -> Self:
         """Tensors get types that have kernels or, unless `to_run`, that GGUF has. `skip_head` gives the reason."""
-        if checkpoint.is_only_a_head:
+        if checkpoint.is_only_a_head or is_eagle3(checkpoint):
             raise ModelError(
                 f"{checkpoint.name} holds only a draft head. Give it as spec_draft_model (--draft-model), "
                 "when you run the model that it belongs to."
@@ -70,15 +75,35 @@ class Blueprint:
                 raise ModelError(f"it is of the architecture {theirs}, not {ours}.")
             if not stored.tensors:
                 raise ModelError(f"{stored.finding}.")
-            if (size := other.config.get("vocab_size")) not in (None, rows := self.network.config.vocab_size):
-                raise ModelError(f"its vocabulary has {size} tokens, not {rows}.")
             return replace(self, head=build_head(self.network, stored), head_finding=stored.finding)
         except ModelError as error:
             raise ArgumentError(f"{other.name} is no MTP head for {self.checkpoint.name}: {error}") from None
 
+    def with_eagle3(self, other: Checkpoint, quant: str | None) -> Self:
+        head, target_ids = read_eagle3(other)
+        weights = Weights(with_native_types(with_quant(head, quant)).tensors, "it")
+        try:
+            eagle3 = Eagle3(self.network, Settings(head.config, "it"), weights, target_ids)
+            weights.refuse_leftovers()
+        except ModelError as error:
+            raise ArgumentError(f"{other.name} is no EAGLE-3 head for {self.checkpoint.name}: {error}") from None
+        return replace(self, eagle3=eagle3)
+
+    @property
+    def _head_layers(self) -> list[MtpLayer | Eagle3]:
+        return [*self.head, *([self.eagle3] if self.eagle3 else [])]
+
     @property
     def tensors(self) -> list[Tensor]:
-        return [*self.network.tensors, *(tensor for layer in self.head for tensor in layer.tensors)]
+        return [*self.network.tensors, *(tensor for layer in self._head_layers for tensor in layer.tensors)]
+
+    def step_bytes(self, network: Decoder | MtpLayer | Eagle3, scored_tokens: int | None = None) -> float:
+        """Roughly, the weights that one row of a network reads."""
+        moe, head = network.config.experts, network.lm_head
+        routed = moe.num_experts_per_tok / moe.num_local_experts if moe else 1
+        inner = (tensor for tensor in network.tensors if tensor not in (network.embed_tokens, head))
+        scored = min(1, scored_tokens / head.shape[0]) if scored_tokens else 1
+        return sum(t.nbytes * (routed if ".experts." in t.name else 1) for t in inner) + scored * head.nbytes
 
     @property
     def weight_bytes(self) -> int:
@@ -96,7 +121,7 @@ class Blueprint:
         return sum(mixer.state_bytes for mixer in self.network.mixers)
 
     def kv_bytes_per_token(self, kv_type: str) -> int:
-        mixers = [*self.network.mixers, *(layer.block.mixer for layer in self.head)]
+        mixers = [*self.network.mixers, *(layer.mixer for layer in self._head_layers)]
         return sum(mixer.cached_values for mixer in mixers) * {"f16": 2, "f32": 4}[kv_type]
 
     def sampling_defaults(self) -> dict[str, Any]:

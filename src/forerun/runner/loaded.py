@@ -1,9 +1,10 @@
-"""A model in memory: its backbone, and the layers of its draft head."""
+"""A model in memory: its backbone, and the layers of its draft heads."""
 
 import threading
 
 from forerun.backends.ops import Backend
 from forerun.errors import NotEnoughMemoryError
+from forerun.models.eagle3 import Tapped
 from forerun.runner.blueprint import Blueprint
 from forerun.runner.memory import MemoryPlan
 from forerun.runner.runner import Runner
@@ -15,8 +16,11 @@ class LoadedModel:
         self.config, self.ctx_size, self.head_finding = blueprint.network.config, plan.ctx_size, blueprint.head_finding
         self.lock = threading.RLock()  # over the pools, for a whole step
         try:
-            states = plan.states if blueprint.state_bytes else 0
-            self.backbone = Runner(blueprint.network, backend, kv_type, plan.pages, states)
+            states, eagle3 = plan.states if blueprint.state_bytes else 0, blueprint.eagle3
+            self.backbone = Runner(
+                Tapped(eagle3) if eagle3 else blueprint.network, backend, kv_type, plan.pages, states
+            )
+            self.eagle3 = Runner(eagle3, backend, kv_type, plan.pages) if eagle3 else None
             self.head = [Runner(layer, backend, kv_type, plan.pages) for layer in blueprint.head]
         except MemoryError:
             raise NotEnoughMemoryError(

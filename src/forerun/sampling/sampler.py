@@ -11,6 +11,7 @@ from forerun.checkpoint.types import Floats
 from forerun.errors import ModelError
 
 _COLDEST = 1e-6  # below this the scaled logits overflow, and the draw is the argmax anyway
+_RIVALS = 10
 
 
 class Sampler:
@@ -21,9 +22,12 @@ class Sampler:
         bias = dict(options["logit_bias"] or {})
         if options["ignore_eos"]:
             bias |= dict.fromkeys(end_ids, -math.inf)
+        self._seed = secrets.randbits(64) if options["seed"] is None else options["seed"]
+        self._temperature = options["temperature"] if options["temperature"] >= _COLDEST else 0
+        self.is_greedy = not self._temperature
         self._native = _native.Sampler(
-            seed=secrets.randbits(64) if options["seed"] is None else options["seed"],
-            temperature=options["temperature"] if options["temperature"] >= _COLDEST else 0,
+            seed=self._seed,
+            temperature=self._temperature,
             top_k=options["top_k"],
             top_p=options["top_p"],
             min_p=options["min_p"],
@@ -42,6 +46,16 @@ class Sampler:
                 "No token has a finite logit: the weights are damaged, or logit_bias rules out every token."
             ) from None
 
+    def sureness(self, logits: Floats, tokens: "array[int]", drawn: int) -> float:
+        """Roughly, the chance that logits near these give the same draw: its lead once the noise is in."""
+        weights, index = dict(likeliest(logits, _RIVALS)), len(tokens) - self._prompt_length
+        if self._temperature:
+            for token in weights:  # times exp(temperature * Gumbel noise)
+                weights[token] *= (-math.log(_native.uniform_noise(self._seed, index, token))) ** -min(
+                    self._temperature, 2
+                )
+        return weights[drawn] / sum(weights.values()) if drawn in weights else 0.5
+
 
 def log_probabilities(logits: Floats, token: int, alternatives: int) -> tuple[float, dict[int, float]]:
     """Of one token and of the likeliest ones, under the model itself: no sampling option applies."""
@@ -50,7 +64,11 @@ def log_probabilities(logits: Floats, token: int, alternatives: int) -> tuple[fl
     return float(logits[token]) - total, top
 
 
+def likeliest(logits: Floats, count: int) -> list[tuple[int, float]]:
+    """The top tokens, with their probabilities in a softmax over them alone."""
+    return _native.likeliest(logits, count)
+
+
 def confidence(logits: Floats) -> float:
-    """The top probability in a softmax over the ten highest logits, as llama.cpp's drafters have it."""
-    top = logits[_native.top_tokens(logits, 10)]
-    return math.exp(float(top[0]) - _native.log_sum_exp(top))
+    """The top probability among the ten highest logits, as llama.cpp's drafters have it."""
+    return max((probability for _, probability in likeliest(logits, _RIVALS)), default=0.0)

@@ -1,87 +1,137 @@
-"""Turns the speculation options into a drafter and its limits."""
+"""Turns the speculation options into the drafters of one request."""
 
+import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from forerun.errors import ArgumentError
+from forerun.errors import ArgumentError, ForerunWarning
+from forerun.options import SPEC_TYPES
 from forerun.runner.model import no_head
+from forerun.speculation.auto import Auto
+from forerun.speculation.chain import Chain, Guarded
+from forerun.speculation.costs import PassCosts
+from forerun.speculation.model_drafter import ModelDrafter
+from forerun.speculation.ngram_cache import NgramCache
+from forerun.speculation.ngram_map_k import NgramMapK
+from forerun.speculation.ngram_map_k4v import NgramMapK4v
+from forerun.speculation.ngram_mod import NgramMod
 from forerun.speculation.ngram_simple import NgramSimple
 from forerun.speculation.protocol import Drafter
 
-_AUTO_LENGTH = 3  # short, because a CPU pays for every row: a miss then costs little
-_NGRAMS, _SHORT_NGRAMS = NgramSimple(), NgramSimple(n=3, m=_AUTO_LENGTH)
+_SHORTEST_USEFUL_MATCH = 16
+_NEEDS = {"draft-simple": "a draft model", "draft-eagle3": "an EAGLE-3 head"}
 
 
-@dataclass(frozen=True)
-class Speculation:
-    name: str
-    drafter: Drafter
-    n_max: int
-    n_min: int = 0
-    p_min: float = 0
-
-
-def requested_type(options: Mapping[str, Any]) -> str:
-    kind = {"mtp": "draft-mtp"}.get(options["spec_type"], options["spec_type"])
-    if (
-        (kind not in ("auto", "draft-mtp"))
-        if options["use_mtp"]
-        else (options["use_mtp"] is False and kind == "draft-mtp")
-    ):
-        raise ArgumentError(f"use_mtp={options['use_mtp']} contradicts spec_type {kind}. Set only one of them.")
-    return "draft-mtp" if options["use_mtp"] else str(kind)
+def requested_types(options: Mapping[str, Any]) -> list[Any]:
+    """Users' own drafters, then ours in the order in which they are tried. Empty for none."""
+    kinds, use_mtp = list(options["spec_type"]), options["use_mtp"]
+    if (n_max := options["spec_n_max"]) is not None and options["spec_n_min"] > n_max:
+        raise _too_short(options["spec_n_min"], n_max)
+    if "none" in kinds if use_mtp else use_mtp is False and "draft-mtp" in kinds:
+        raise ArgumentError(
+            f"use_mtp={use_mtp} contradicts spec_type {'none' if use_mtp else 'draft-mtp'}. Set only one of them."
+        )
+    added = ["draft-mtp"] * bool(use_mtp) + ["ngram-mod"] * bool(options["spec_default"])
+    kinds = [kind for kind in kinds if not (added and kind == "auto")] + added
+    if "none" in kinds:
+        return []
+    names = [name for name in SPEC_TYPES if name in kinds]
+    if "auto" in names and (clash := next((name for name in names if name.startswith("draft-")), None)):
+        raise ArgumentError(f"spec_type auto already drafts with {clash} when that pays. Name only one of them.")
+    return [kind for kind in kinds if not isinstance(kind, str)] + sorted(names, key="auto".__eq__)
 
 
 def inherited(loaded: Mapping[str, Any], call: Mapping[str, object]) -> dict[str, Any]:
-    """The options from loading, less the one that a call's own spec_type or use_mtp overrules."""
+    """The options from loading, less those that a call's own spec_type or use_mtp overrules."""
     defaults = dict(loaded)
     if call.get("spec_type") is not None:
-        defaults["use_mtp"] = None
+        defaults |= {"use_mtp": None, "spec_default": None}
     elif call.get("use_mtp") is True:
-        defaults["spec_type"] = "auto"
-    elif call.get("use_mtp") is False and loaded["spec_type"] in ("mtp", "draft-mtp"):
-        defaults["spec_type"] = "none"
+        defaults["spec_type"] = [kind for kind in loaded["spec_type"] if kind != "none"] or None
+    elif call.get("use_mtp") is False:
+        defaults["spec_type"] = [kind for kind in loaded["spec_type"] if kind != "draft-mtp"] or "none"
     return defaults
 
 
-@dataclass(frozen=True)
-class Drafters:
-    """Those that were loaded with a model."""
-
-    draft_model: Drafter | None
-    head: Drafter | None
-    head_finding: str
-
-    def choose(self, options: Mapping[str, Any]) -> Speculation | None:
-        if (kind := requested_type(options)) == "none":
-            return None
-        name, drafter = self._named(kind, options["use_mtp"] is not False)
-        n_max = options["spec_n_max"]
-        if n_max is None or isinstance(drafter, NgramSimple):
-            usual = _AUTO_LENGTH if kind == "auto" else drafter.default_length
-            n_max = usual if n_max is None else min(n_max, usual)
-        if options["spec_n_min"] > n_max:
-            raise ArgumentError(
-                f"spec_n_min (--draft-min) is {options['spec_n_min']}, but drafts have at most {n_max} tokens. "
-                "Lower it, or allow longer drafts with spec_n_max (--draft-max) or another spec_type."
-            )
-        return Speculation(name, drafter, n_max, options["spec_n_min"], options["spec_p_min"]) if n_max else None
-
-    def _named(self, kind: str, may_use_head: bool) -> tuple[str, Drafter]:
-        if self.draft_model and kind in ("auto", "draft-simple"):
-            return "draft-simple", self.draft_model
-        if self.head and may_use_head and kind in ("auto", "draft-mtp"):
-            return "draft-mtp", self.head
-        if kind == "draft-mtp":
-            raise no_head(self.head_finding)
-        if kind == "draft-simple":
-            raise no_draft_model()
-        return ("auto (3-grams)", _SHORT_NGRAMS) if kind == "auto" else (kind, _NGRAMS)
-
-
-def no_draft_model() -> ArgumentError:
+def no_weights(kind: str) -> ArgumentError:
     return ArgumentError(
-        "spec_type draft-simple needs a draft model: load with spec_draft_model (--draft-model), "
-        "or use ngram-simple, which needs none."
+        f"spec_type {kind} needs {_NEEDS[kind]}: load with one as spec_draft_model (--draft-model), "
+        "or use auto or an ngram type, which need none."
     )
+
+
+def _too_short(n_min: int, n_max: int) -> ArgumentError:
+    return ArgumentError(
+        f"spec_n_min (--draft-min) is {n_min}, but drafts have at most {n_max} tokens. "
+        "Lower it, or allow longer drafts with spec_n_max (--draft-max) or another spec_type."
+    )
+
+
+def ngram_drafters(options: Mapping[str, Any], vocab_size: int) -> dict[str, Drafter]:
+    def sizes(kind: str) -> tuple[int, int]:
+        return options[f"spec_ngram_{kind}_size_n"], options[f"spec_ngram_{kind}_size_m"]
+
+    match, shortest, longest = (options[f"spec_ngram_mod_n_{name}"] for name in ("match", "min", "max"))
+    if match < _SHORTEST_USEFUL_MATCH:
+        message = f"spec_ngram_mod_n_match is {match}: below {_SHORTEST_USEFUL_MATCH}, long drafts are mostly wrong."
+        warnings.warn(message, ForerunWarning, stacklevel=3)
+    static, dynamic = (options[f"lookup_cache_{kind}"] for kind in ("static", "dynamic"))
+    return {
+        "ngram-simple": NgramSimple(*sizes("simple")),
+        "ngram-map-k": NgramMapK(*sizes("map_k")),
+        "ngram-map-k4v": NgramMapK4v(*sizes("map_k4v"), options["spec_ngram_map_k4v_min_hits"]),
+        "ngram-mod": NgramMod(match, shortest, longest),
+        "ngram-cache": NgramCache(
+            static and Path(static).expanduser(), dynamic and Path(dynamic).expanduser(), vocab_size
+        ),
+    }
+
+
+class Drafters:
+    """Those of one loaded model. Their tables and what they have learnt last as long as it does."""
+
+    def __init__(
+        self, named: Mapping[str, Drafter], costs: PassCosts, head_finding: str, vocab_size: int, can_speculate: bool
+    ) -> None:
+        self.named, self._costs, self._head_finding, self._vocab_size = named, costs, head_finding, vocab_size
+        self._can_speculate, self._warned = can_speculate, False
+        self._autos: dict[tuple[str, ...], Auto] = {}
+
+    def choose(self, options: Mapping[str, Any]) -> Chain | None:
+        links, names, n_max = [], [], options["spec_n_max"]
+        for kind in requested_types(options):
+            name, drafter = self._drafter(kind, options["use_mtp"] is not False)
+            # An n-gram type has a length of its own, which the user's limit can only shorten.
+            usual = drafter.default_length
+            links.append(
+                (drafter, usual if n_max is None else min(n_max, usual) if name.startswith("ngram") else n_max)
+            )
+            names.append(name)
+        if not (longest := max((length for _, length in links), default=0)):
+            return None
+        if options["spec_n_min"] > longest:
+            raise _too_short(options["spec_n_min"], longest)
+        if self._can_speculate:
+            return Chain(tuple(links), options["spec_n_min"], ", ".join(names))
+        if not self._warned:
+            self._warned = True
+            warnings.warn("This device cannot speculate, so it generates without.", ForerunWarning, stacklevel=3)
+        return None
+
+    def close(self) -> None:
+        if isinstance(cache := self.named["ngram-cache"], NgramCache):
+            cache.save()
+
+    def _drafter(self, kind: str | Drafter, may_use_head: bool) -> tuple[str, Drafter]:
+        if not isinstance(kind, str):
+            return type(kind).__name__, Guarded(kind, self._vocab_size)
+        if kind == "auto":
+            models = {name: each for name, each in self.named.items() if isinstance(each, ModelDrafter)}
+            used = tuple(name for name in models if may_use_head or name != "draft-mtp")
+            if used not in self._autos:
+                self._autos[used] = Auto(self._costs, [models[name] for name in used])
+            return f"auto ({', '.join(['text', *used])})", self._autos[used]
+        if kind not in self.named:
+            raise no_head(self._head_finding) if kind == "draft-mtp" else no_weights(kind)
+        return kind, self.named[kind]

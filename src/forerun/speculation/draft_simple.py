@@ -1,105 +1,88 @@
-"""A smaller model drafts token by token (Leviathan et al., arXiv:2211.17192).
-
-It samples with the request's own sampler and noise, so at any temperature it tends to draw the very
-token that the target will.
-"""
+"""A smaller model drafts token by token (Leviathan et al., arXiv:2211.17192)."""
 
 from array import array
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from forerun.cache.pages import PageTable
-from forerun.errors import ArgumentError, ModelError
-from forerun.runner.blueprint import Blueprint
+from forerun.checkpoint.types import Floats
 from forerun.runner.loaded import LoadedModel
 from forerun.runner.runner import Feed
-from forerun.sampling.sampler import confidence
-from forerun.speculation.protocol import Drafter, DraftRequest
-
-
-def check_same_tokenizer(target: Blueprint, draft: Blueprint) -> None:
-    """Ids that only one model has are harmless: they are never passed to the other."""
-    ours, theirs = target.tokenizer.spellings(), draft.tokenizer.spellings()
-    for token in sorted(ours.keys() & theirs.keys()):
-        if ours[token] != theirs[token]:
-            raise ArgumentError(
-                f"{draft.checkpoint.name} cannot draft for {target.checkpoint.name}: their tokenizers differ "
-                f"(token {token} is {theirs[token]!r} in one and {ours[token]!r} in the other). "
-                "Use a draft model of the same family."
-            )
-    if ours and theirs and abs(len(ours) - len(theirs)) > 128:
-        raise ArgumentError(
-            f"{draft.checkpoint.name} cannot draft for {target.checkpoint.name}: their tokenizers differ "
-            f"({len(theirs):,} tokens against {len(ours):,}). Use a draft model of the same family."
-        )
+from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
+from forerun.speculation.protocol import DraftRequest
 
 
 @dataclass
 class _Sequence:
     cache: PageTable
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))  # the text, then our guesses
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))  # the text, then guesses
     confirmed: int = 0  # how many of them are the text
 
-    def follow(self, text: "array[int]") -> None:
-        """Takes up the text, keeping the cached rows of guesses that came true."""
-        agreed, reusable = self.confirmed, min(self.cache.length, len(text) - 1)
-        while agreed < reusable and self.tokens[agreed] == text[agreed]:
+    def follow(self, each: Round) -> None:
+        """Takes up the text and its draft, keeping the cached rows that agree with them."""
+        agreed, reusable = self.confirmed, min(self.cache.length, len(each.text) - 1)
+        while agreed < reusable and self.tokens[agreed] == each.text[agreed]:
             agreed += 1
         self.cache.keep(min(agreed, reusable))
-        self.tokens[self.confirmed :] = text[self.confirmed :]
-        self.confirmed = len(text)
+        self.tokens[self.confirmed :] = each.text[self.confirmed :]
+        self.confirmed = len(each.request.tokens)
 
 
-class DraftSimple(Drafter):
-    default_length = 3
-
-    def __init__(self, model: LoadedModel, target_vocab_size: int, batch_size: int) -> None:
-        self._model, self._batch_size = model, batch_size
-        self._vocab_size = min(model.config.vocab_size, target_vocab_size)
+class DraftSimple(ModelDrafter):
+    def __init__(
+        self, model: LoadedModel, target_vocab_size: int, special_ids: Collection[int], size: float, batch_size: int
+    ) -> None:
+        super().__init__(special_ids, min(model.config.vocab_size, target_vocab_size), size)
+        self._runner, self._context, self._batch_size = model.backbone, model.config.max_position_embeddings, batch_size
         self._sequences: dict[Hashable, _Sequence] = {}
 
-    def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        drafts: list[list[int]] = [[] for _ in requests]
-        active = [(request, draft) for request, draft in zip(requests, drafts, strict=True) if self._prepare(request)]
-        while active:
-            active = list(self._advance(active))
-        return drafts
+    def backlog(self, request: DraftRequest) -> int:
+        sequence = self._sequences.get(request.key)
+        return len(request.tokens) - (min(sequence.confirmed, sequence.cache.length) if sequence else 0)
+
+    def next_logits(self, rounds: Sequence[Round]) -> list[Floats | None]:
+        logits: dict[Round, Floats] = {}
+        reading = [each for each in rounds if each.depth < self._runner.max_undo and self._follow(each)]
+        while reading:
+            found = self._read(reading, drafting=True)
+            logits |= {each: rows[0, : self._vocab_size] for each, rows in found.items() if len(rows)}
+            reading = [each for each in found if each not in logits]
+        return [logits.get(each) for each in rounds]
+
+    def finish(self, rounds: Sequence[Round]) -> None:
+        def is_due(request: DraftRequest) -> bool:
+            return self.backlog(request) > (1 if len(request.tokens) == request.prompt_length else SHORT_BACKLOG)
+
+        behind = [Round(each.request, each.request.tokens, each.trimmed) for each in rounds if is_due(each.request)]
+        self._read([each for each in behind if self._follow(each)], drafting=False)
 
     def release(self, key: Hashable) -> None:
+        super().release(key)
         if sequence := self._sequences.get(key):
             sequence.cache.keep(0)
             del self._sequences[key]
 
-    def _prepare(self, request: DraftRequest) -> bool:
-        sequence = self._sequences.setdefault(request.key, _Sequence(self._model.backbone.new_cache()))
-        sequence.follow(request.tokens)
-        # A token that this model lacks ends drafting for the sequence, since it could never be fed.
+    def _follow(self, each: Round) -> bool:
+        """A text that outgrows this model, or has a token that it lacks, gets no more drafts."""
+        if len(each.text) > self._context:
+            return False
+        sequence = self._sequences.setdefault(each.request.key, _Sequence(self._runner.new_cache()))
+        sequence.follow(each)
         return max(sequence.tokens[sequence.cache.length :]) < self._vocab_size
 
-    def _advance(self, active: list[tuple[DraftRequest, list[int]]]) -> Iterator[tuple[DraftRequest, list[int]]]:
-        """One pass, in which each sequence catches up or drafts a token. Yields those that go on."""
-        feeds, fed = [], []
-        for request, draft in active:
-            sequence = self._sequences[request.key]
+    def _read(self, rounds: Sequence[Round], drafting: bool) -> dict[Round, Floats]:
+        """One pass over a chunk of each text that has room. One that is read to its end can have logits."""
+        feeds = {}
+        for each in rounds:
+            sequence = self._sequences[each.request.key]
             cache, length = sequence.cache, len(sequence.tokens)
-            if length <= min(cache.reach, self._model.config.max_position_embeddings):
-                end = min(length, cache.length + max(2, self._batch_size // len(active)))
+            if length <= cache.reach:
+                end = min(length, cache.length + max(2, self._batch_size // len(rounds)))
                 cache.reserve(end)
-                wanted = {"logits": int(end == length and request.limit > 0)}
                 undo = max(0, end - sequence.confirmed + 1)  # as far back as follow() goes
-                feeds.append(Feed(cache, sequence.tokens[cache.length : end], wanted, undo))
-                fed.append((request, draft, sequence))
-        for feed, rows, (request, draft, sequence) in zip(feeds, self._model.backbone.forward(feeds), fed, strict=True):
+                wanted = {"logits": int(drafting and end == length)}
+                feeds[each] = Feed(cache, sequence.tokens[cache.length : end], wanted, undo, None, self.shortlist(each))
+        results = self._runner.forward(list(feeds.values()))
+        for feed in feeds.values():
             feed.cache.keep(feed.cache.length + len(feed.tokens))
-            if feed.wanted["logits"]:
-                row = rows["logits"][0, : self._vocab_size]
-                try:
-                    token = request.sampler.sample(row, sequence.tokens)
-                except ModelError:
-                    continue  # a broken drafter must not fail a request that the target can serve
-                if request.p_min and confidence(row) < request.p_min:
-                    continue
-                draft.append(token)
-                sequence.tokens.append(token)
-            if len(draft) < min(request.limit, self._model.backbone.max_undo):
-                yield request, draft
+        return {each: rows["logits"] for each, rows in zip(feeds, results, strict=True)}

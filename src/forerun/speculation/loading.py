@@ -5,34 +5,96 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.eagle3 import is_eagle3
 from forerun.checkpoint.source import open_checkpoint, parse_name
 from forerun.errors import ArgumentError, ForerunWarning
 from forerun.runner.blueprint import Blueprint
+from forerun.runner.loaded import LoadedModel
 from forerun.runner.model import no_head
-from forerun.speculation.choice import no_draft_model, requested_type
-from forerun.speculation.draft_simple import check_same_tokenizer
+from forerun.speculation.choice import no_weights, requested_types
+from forerun.speculation.draft_eagle3 import DraftEagle3
+from forerun.speculation.draft_mtp import DraftMtp
+from forerun.speculation.draft_simple import DraftSimple
+from forerun.speculation.protocol import Drafter
+from forerun.speculation.shortlist import common_tokens
+from forerun.text.loading import load_tokenizer
+from forerun.text.tokenizer import Tokenizer
+
+_EXTRA_TOKENS = 128
+_PADDING_ROWS = 1024
+_KINDS = {"draft-simple": "a whole model", "draft-eagle3": "an EAGLE-3 head", "draft-mtp": "an MTP head"}
+
+
+def _check_tokenizer(target: Blueprint, other: Checkpoint, tokenizer: Tokenizer) -> None:
+    """Ids that only one of them has are harmless: they are never passed to the other."""
+    ours, theirs = target.tokenizer.spellings(), tokenizer.spellings()
+    rows, their_rows = target.network.config.vocab_size, other.config.get("vocab_size")
+    if (token := min((t for t in ours.keys() & theirs.keys() if ours[t] != theirs[t]), default=None)) is not None:
+        why = f"token {token} is {theirs[token]!r} in one and {ours[token]!r} in the other"
+    elif ours and theirs and abs(len(ours) - len(theirs)) > _EXTRA_TOKENS:
+        why = f"{len(theirs):,} tokens against {len(ours):,}"
+    elif not (ours and theirs) and type(their_rows) is int and abs(rows - their_rows) > _PADDING_ROWS:
+        why = f"{their_rows:,} tokens against {rows:,}"
+    else:
+        return
+    raise ArgumentError(
+        f"{other.name} cannot draft for {target.checkpoint.name}: their tokenizers differ ({why}). "
+        "Use a drafter that was made for this family."
+    )
+
+
+def _kind_of(other: Checkpoint, kinds: list[Any], options: Mapping[str, Any]) -> str | None:
+    """The type that the file serves, if it is wanted. A whole model lends its head if only that is."""
+    lends_head = "draft-mtp" in kinds and "draft-simple" not in kinds and bool(other.head.tensors)
+    kind = "draft-eagle3" if is_eagle3(other) else "draft-mtp" if other.is_only_a_head or lends_head else "draft-simple"
+    missing = next((name for name in ("draft-simple", "draft-eagle3") if name in kinds and name != kind), None)
+    if missing or not (kind in kinds or "auto" in kinds) or (kind == "draft-mtp" and options["use_mtp"] is False):
+        raise ArgumentError(f"{other.name} is {_KINDS[kind]}, which only spec_type {kind} or auto can draft with.")
+    return kind
 
 
 def open_models(model: str | os.PathLike[str], options: Mapping[str, Any]) -> list[Blueprint]:
-    """The target, with its head if that may be used; then the draft model, if one is used."""
-    kind, draft, quant = requested_type(options), options["spec_draft_model"], options["quant"]
-    if draft is None and kind == "draft-simple":
-        raise no_draft_model()
-    if draft is not None and kind not in ("auto", "draft-simple", "draft-mtp"):
-        warnings.warn(f"spec_type {kind} uses no draft model, so {draft} is not loaded.", ForerunWarning, stacklevel=3)
+    """The target, with the heads that may be used; then the draft model, if there is one."""
+    kinds, draft, quant = requested_types(options), options["spec_draft_model"], options["quant"]
+    names = [kind for kind in kinds if isinstance(kind, str)]
+    if draft is None and (needy := next((name for name in names if name in ("draft-simple", "draft-eagle3")), None)):
+        raise no_weights(needy)
+    if draft is not None and not any(name == "auto" or name in _KINDS for name in names):
+        message = f"spec_type {','.join(names) or 'none'} uses no draft model, so {draft} is not loaded."
+        warnings.warn(message, ForerunWarning, stacklevel=3)
         draft = None
     if draft is not None:
         parse_name(draft)  # a mistyped path should not wait for the target's download
     checkpoint, other = open_checkpoint(model), None if draft is None else open_checkpoint(draft)
-    if other and (other.is_only_a_head or kind == "draft-mtp"):
-        if options["use_mtp"] is False or kind == "draft-simple":
-            raise ArgumentError(f"{draft} is an MTP head, which only spec_type draft-mtp or auto can draft with.")
-        return [Blueprint.of(checkpoint, quant, skip_head="another was given").with_head_from(other, quant)]
-    target = Blueprint.of(checkpoint, quant, skip_head="use_mtp=False left it out" * (options["use_mtp"] is False))
-    if kind == "draft-mtp" and not target.head:
-        raise no_head(target.head_finding)
-    if other is None:
-        return [target]
-    drafter = Blueprint.of(other, quant, skip_head="it only drafts")
-    check_same_tokenizer(target, drafter)
-    return [target, drafter]
+    kind = other and _kind_of(other, names, options)
+    skip_head = (
+        "another was given" if kind == "draft-mtp" else "use_mtp=False left it out" * (options["use_mtp"] is False)
+    )
+    models = [target := Blueprint.of(checkpoint, quant, skip_head=skip_head)]
+    if other and kind == "draft-simple":
+        models.append(Blueprint.of(other, quant, skip_head="it only drafts"))
+        _check_tokenizer(target, other, models[1].tokenizer)
+    elif other:
+        _check_tokenizer(target, other, load_tokenizer(other, target.network.config.vocab_size))
+        models[0] = target.with_head_from(other, quant) if kind == "draft-mtp" else target.with_eagle3(other, quant)
+    if "draft-mtp" in names and not models[0].head:
+        raise no_head(models[0].head_finding)
+    return models
+
+
+def model_drafters(blueprints: list[Blueprint], loaded: list[LoadedModel], batch_size: int) -> dict[str, Drafter]:
+    """Takes what open_models() gave, before and after loading."""
+    target, drafters = blueprints[0], dict[str, Drafter]()
+    vocab_size, special = target.network.config.vocab_size, [*target.tokenizer.end_ids, *target.tokenizer.added]
+    whole, scored = target.step_bytes(target.network), common_tokens(vocab_size)
+    if len(loaded) > 1:
+        size = blueprints[1].step_bytes(blueprints[1].network, scored) / whole
+        drafters["draft-simple"] = DraftSimple(loaded[1], vocab_size, special, size, batch_size)
+    if target.eagle3 and loaded[0].eagle3:
+        size = target.step_bytes(target.eagle3, scored) / whole
+        drafters["draft-eagle3"] = DraftEagle3(loaded[0].eagle3, target.eagle3.target_ids, special, vocab_size, size)
+    if target.head:
+        size = target.step_bytes(target.head[0], scored) / whole
+        drafters["draft-mtp"] = DraftMtp(loaded[0].head, special, vocab_size, size)
+    return drafters

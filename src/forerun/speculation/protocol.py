@@ -11,22 +11,43 @@ from forerun.sampling.sampler import Sampler
 
 class DraftRequest(NamedTuple):
     key: Hashable  # the same in every round of one sequence
-    tokens: "array[int]"  # the text so far, pending token included; it only grows, and must not be changed
-    limit: int  # 0 while the target reads the prompt: a drafter may then read a chunk of it too
+    tokens: "array[int]"  # the text so far; it only grows, and must not be changed
+    prompt_length: int
+    limit: int  # 0 if no draft is wanted, as while the target reads the prompt
+    room: int  # tokens that the reply may still have
     p_min: float
-    sampler: Sampler
+    sampler: Sampler  # sample(logits, tokens) draws as the target will, with the same noise
+    batch_rows: int = 1  # in this pass, before any draft
+
+
+class Verification(NamedTuple):
+    """What one pass did for one sequence."""
+
+    key: Hashable
+    tokens: "array[int]"  # the text after the pass
+    start: int  # the position of the first token that it fed
+    fed: Sequence[int]  # draft included
+    kept: int  # how many of those were right
+    drafted: int  # how many of those this drafter proposed
+    rows: Mapping[str, Floats]  # "logits" for the last of those, and for all of them what the drafter reads
+
+    @property
+    def accepted(self) -> int:
+        return max(0, self.drafted - (len(self.fed) - self.kept))
 
 
 class Drafter(ABC):
-    default_length: int  # the longest draft when the user sets no limit
-    reads: tuple[str, ...] = ()  # the target's outputs that observe() needs
+    """Calls come from one thread at a time. Only draft() has to be written."""
+
+    default_length: int = 3  # the longest draft when the user sets no limit
+    reads: tuple[str, ...] = ()  # the target's outputs that observe() needs, such as "hidden"
 
     @abstractmethod
-    def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+    def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Sequence[int]]:
         """For each request, the tokens likely to follow: up to its limit, and possibly none."""
 
-    def observe(self, key: Hashable, start: int, rows: Mapping[str, Floats]) -> None:  # noqa: B027
-        """Takes the target's outputs for the tokens that a pass has confirmed, from position `start` on."""
+    def observe(self, verification: Verification) -> None:  # noqa: B027
+        """Follows each pass over a sequence, whoever drafted for it."""
 
     def release(self, key: Hashable) -> None:  # noqa: B027
-        """Drops any state kept for a sequence. The key may be one that it has never seen."""
+        """Drops any state kept for a sequence that ended or was preempted. The key may be new to it."""

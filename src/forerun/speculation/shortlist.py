@@ -9,14 +9,18 @@ from collections.abc import Iterable
 
 from forerun.backends.ops import Shortlist
 
-_COMMON = 32768
+_MOST_COMMON, _FEWEST_COMMON = 32768, 16384
 _RUN = 32  # kernels compute a token's neighbours along with it
 _MAX_RUNS = 512
 
 
+def common_tokens(vocab_size: int) -> int:
+    return max(_FEWEST_COMMON, min(_MOST_COMMON, vocab_size // 3))
+
+
 class TrimmedVocabulary:
-    def __init__(self, special_ids: Iterable[int], common: int = _COMMON) -> None:
-        self._common = common
+    def __init__(self, special_ids: Iterable[int], vocab_size: int) -> None:
+        self._common = common = common_tokens(vocab_size)
         self._special = list({token // _RUN: token for token in special_ids if token >= common}.values())[:_MAX_RUNS]
         self._recent: dict[int, None] = {}  # in the order of their last use
         self._read = 0

@@ -1,0 +1,77 @@
+"""forerun bench"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun.cli.flags import JsonFlag, ModelArgument, with_options
+from forerun.cli.output import progress
+from forerun.jobs.bench import bench as compare
+from forerun.jobs.plot import check_plot_path, plot
+from forerun.jobs.prompts import BUILT_IN, Prompt, first_of_each_category, read_prompts
+from forerun.llm import LLM
+from forerun.options import CallOptions, ModelOptions, SamplingOptions, definitions, resolve, subset
+
+_COLUMNS = {
+    "tokens_per_second": ("Tokens/s", "{:.1f}"),
+    "speed_up": ("Speed-up", "{:.2f}x"),
+    "drafted": ("Drafted", "{}"),
+    "accepted": ("Accepted", "{}"),
+    "tokens_per_step": ("Tokens/step", "{:.2f}"),
+    "first_token_ms": ("First token", "{:.0f} ms"),
+}
+
+
+def _print(report: Mapping[str, Any]) -> None:
+    width = max(len(row["spec_type"]) for row in report["types"])
+    print(f"{'Type':<{width}}", *(title for title, _ in _COLUMNS.values()), "Same text", sep="  ")
+    for row in report["types"]:
+        cells = (form.format(row[key]).rjust(len(title)) for key, (title, form) in _COLUMNS.items())
+        print(f"{row['spec_type']:<{width}}", *cells, "yes" if row["equals_plain"] else "NO", sep="  ")
+    print("\nRows in a pass", *(f"{rows:>5}" for rows in report["cost_curve"]))
+    print("Relative cost ", *(f"{cost:>5.2f}" for cost in report["cost_curve"].values()))
+
+
+@with_options(SamplingOptions, only=definitions(SamplingOptions).keys() - {"logprobs"})
+@with_options(ModelOptions)
+def bench(
+    model: ModelArgument,
+    prompt: Annotated[list[str] | None, typer.Option("-p", "--prompt", help="A prompt to send; repeatable.")] = None,
+    file: Annotated[
+        Path | None, typer.Option("-f", "--prompts", help='A prompt on each line: text, or {"prompt": "..."}.')
+    ] = None,
+    count: Annotated[int | None, typer.Option("--count", min=1, help="Send only this many prompts.")] = None,
+    plot_path: Annotated[
+        Path | None, typer.Option("--plot", help="Also draw the results in this PNG, SVG or PDF file.")
+    ] = None,
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Compare speculation types with plain decoding on this machine.
+
+    Each --spec-type is one contestant, and commas combine types into one.
+    Replies have up to 128 tokens unless -n says otherwise.
+
+    Example: forerun bench HuggingFaceTB/SmolLM2-360M-Instruct --quant q8_0 --spec-type auto --spec-type ngram-mod
+    """
+    resolve(CallOptions, subset(CallOptions, options))  # a bad flag should not wait for a download
+    kinds = [*(options.pop("spec_type") or ()), *["ngram-mod"] * bool(options.pop("spec_default"))]
+    if options["use_mtp"]:
+        kinds, options["use_mtp"] = [*kinds, "draft-mtp"], None
+    if plot_path:
+        check_plot_path(plot_path)
+    given = [*map(Prompt, prompt or ()), *(read_prompts(file) if file else ())]
+    llm = LLM(model, **subset(ModelOptions, options))
+    with progress("Comparing") as on_progress:
+        report = compare(
+            llm, first_of_each_category(given or BUILT_IN, count), kinds, subset(CallOptions, options), on_progress
+        )
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _print(report)
+    if plot_path:
+        plot(report, plot_path)

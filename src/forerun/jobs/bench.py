@@ -1,0 +1,90 @@
+"""Compares speculation types on the same prompts, in turns, and measures what a pass's rows cost."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from forerun.backends.ops import Progress
+from forerun.engine.results import Completion
+from forerun.errors import ArgumentError
+from forerun.jobs.prompts import Prompt
+from forerun.llm import LLM
+from forerun.options import CallOptions, check_option, resolve
+
+_CURVE_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
+_CURVE_CONTEXT, _CURVE_TURNS = 64, 5
+_DEFAULT_TYPES = ("auto", "ngram-simple", "ngram-mod", "draft-simple", "draft-eagle3", "draft-mtp")
+
+
+def cost_curve(llm: LLM) -> dict[int, float]:
+    """The time of a pass of n rows, with logits for each, over that of one row."""
+    model, most = llm.model, min(_CURVE_ROWS[-1], llm.ctx_size // 2)
+    caches, context = model.new_caches(), min(_CURVE_CONTEXT, llm.ctx_size - most)
+    tokens = [index % llm._vocab_size for index in range(300, 300 + context + most)]
+    model.forward_hidden(tokens[:context], caches)
+
+    def seconds(rows: int) -> float:
+        started = time.perf_counter()
+        model.forward_hidden(tokens[context : context + rows], caches)
+        caches.truncate_to(context)
+        return time.perf_counter() - started
+
+    seconds(most)
+    turns = [{rows: seconds(rows) for rows in _CURVE_ROWS if rows <= most} for _ in range(_CURVE_TURNS)]
+    return {rows: statistics.median(turn[rows] / turn[1] for turn in turns) for rows in turns[0]}
+
+
+def _speed(replies: Sequence[Completion]) -> float | None:
+    """From each reply's first token to its last."""
+    milliseconds = sum(reply.timings.predicted_ms for reply in replies)
+    return 1000 * sum(reply.timings.predicted_n - 1 for reply in replies) / milliseconds if milliseconds else None
+
+
+def _summary(
+    kind: str, replies: Sequence[Completion], plain: Sequence[Completion], prompts: Sequence[Prompt]
+) -> dict[str, Any]:
+    speeds, speed_ups = {}, {}
+    for category in dict.fromkeys(prompt.category for prompt in prompts):
+        chosen = [index for index, prompt in enumerate(prompts) if prompt.category == category]
+        if (ours := _speed([replies[i] for i in chosen])) and (base := _speed([plain[i] for i in chosen])):
+            speeds[category], speed_ups[category] = ours, ours / base
+    if not speeds:
+        raise ArgumentError(
+            "Every reply ended at its first token, so there is nothing to time. Raise -n, or add --ignore-eos."
+        )
+    timings = [reply.timings for reply in replies]
+    tokens, accepted = sum(t.predicted_n - 1 for t in timings), sum(t.draft_n_accepted for t in timings)
+    return {
+        "spec_type": kind,
+        "tokens_per_second": statistics.geometric_mean(speeds.values()),
+        "speed_up": statistics.geometric_mean(speed_ups.values()),
+        "speed_up_by_category": speed_ups,
+        "drafted": sum(t.draft_n for t in timings),
+        "accepted": accepted,
+        "tokens_per_step": tokens / max(1, tokens - accepted),
+        "first_token_ms": statistics.mean(t.prompt_ms for t in timings),
+        "request_ms": statistics.mean(t.prompt_ms + t.predicted_ms for t in timings),
+        "equals_plain": all(a.token_ids == b.token_ids for a, b in zip(replies, plain, strict=True)),
+    }
+
+
+def bench(
+    llm: LLM, prompts: Sequence[Prompt], kinds: Sequence[str], options: CallOptions, on_progress: Progress
+) -> dict[str, Any]:
+    """Each of `kinds` is a spec_type, which may be a list with commas. With none, those that the model allows."""
+    kinds = kinds or [kind for kind in _DEFAULT_TYPES if kind == "auto" or kind in llm._drafters.named]
+    settings: Any = {"max_tokens": 128, "seed": 0} | {
+        name: value for name, value in options.items() if check_option(CallOptions, name, value) is not None
+    }
+    replies: dict[str, list[Completion]] = {kind: [] for kind in ("none", *kinds)}
+    for kind in replies:  # a type that cannot run should not wait for the others
+        llm._drafters.choose(resolve(CallOptions, settings, {"spec_type": kind}))
+    curve, order = cost_curve(llm), list(replies)
+    for index, prompt in enumerate(prompts):
+        sent = [{"role": "user", "content": prompt.text}] if llm._tokenizer.chat_template else prompt.text
+        for turn, kind in enumerate(order if index % 2 else order[::-1]):
+            on_progress(index * len(order) + turn, len(prompts) * len(order))
+            replies[kind].append(llm.stream(sent, **settings | {"spec_type": kind}).result)
+    types = [_summary(kind, replies[kind], replies["none"], prompts) for kind in replies]
+    return {"prompts": len(prompts), "types": types, "cost_curve": curve}

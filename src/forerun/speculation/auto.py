@@ -1,0 +1,218 @@
+"""The default drafter: it asks every source at hand, and sends only the rows that are worth their time.
+
+Time has a price in tokens: the rate at which they have lately been coming. A drafted token is worth
+the chance that it and all before it are right. Rows, draft steps and catching up are all bought
+against that price, so nothing is drafted where nothing pays.
+"""
+
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from forerun.speculation.calibration import Calibration, Guesses
+from forerun.speculation.costs import PassCosts
+from forerun.speculation.ledger import Ledger
+from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
+from forerun.speculation.protocol import Drafter, DraftRequest, Verification
+from forerun.speculation.text_sources import TextSources
+
+_FOLLOW_ON = 1.5  # a token that is right also opens the way to those after it
+_USUAL_REPLY = 200  # tokens, over which catching up has to pay
+_PROBE_AFTER = 64  # passes without a draft, after which one is sent to measure a row again
+_MEMORY = 0.05  # the weight of the latest pass in the speed-up
+
+
+class _Link(NamedTuple):
+    """One token of a draft, and what is needed to learn from its fate."""
+
+    token: int
+    worth: float
+    guesses: Guesses  # of the free sources
+    free_token: int
+    free_chance: float
+    model_guess: tuple[int, float] | None
+
+
+@dataclass(eq=False)
+class _Plan:
+    round: Round
+    start: int
+    model: ModelDrafter | None = None  # that may still step
+    asked: ModelDrafter | None = None
+    probing: bool = False
+    links: list[_Link] = field(default_factory=list)
+
+    @property
+    def worth(self) -> float:
+        return self.links[-1].worth if self.links else 1.0
+
+
+class Auto(Drafter):
+    default_length = 32
+
+    def __init__(self, costs: PassCosts, models: Sequence[ModelDrafter]) -> None:
+        self.reads = tuple(name for model in models for name in model.reads)
+        self._costs = costs
+        self._ledgers = {model: Ledger(model) for model in models}
+        self._sources = TextSources()
+        self._calibrations: dict[tuple[bool, ModelDrafter | None], Calibration] = {}
+        self._plans: dict[Hashable, _Plan] = {}
+        self._tokens = self._time = 1.0  # running means for each request in a pass; the time in plain passes
+        self._idle_passes = 0
+        self._spent = 0.0  # on draft steps in this round
+
+    def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        plans = [_Plan(Round(request, request.tokens[:], trimmed=True), len(request.tokens)) for request in requests]
+        drafting = [plan for plan in plans if plan.round.request.limit]
+        rows, self._spent = requests[0].batch_rows, 0.0
+        price = len(requests) * max(1, self._tokens / self._time) / self._costs(rows)  # tokens for a one-row pass
+        reading = {
+            model: [plan for plan in plans if self._keeps_up(model, plan, price, len(requests))]
+            for model in self._ledgers
+        }
+        for plan in drafting:
+            self._sources.follow(plan.round.request)
+            self._learn(plan.round.request)
+            ready = (m for m in reading if plan in reading[m] and m.backlog(plan.round.request) <= SHORT_BACKLOG)
+            plan.model = plan.asked = max(
+                ready, key=lambda model: self._surplus(model, price, len(drafting)), default=None
+            )
+        growing, sent = drafting, rows
+        while growing:
+            row_price = price * (self._costs(sent + 4) - self._costs(sent)) / 4
+            growing = self._grow(growing, price, row_price)
+            sent += len(growing)
+        for model, followers in reading.items():
+            self._catch_up(model, followers)
+        counts = self._counts(drafting, rows, price) if drafting else {}
+        self._plans |= {plan.round.request.key: plan for plan in drafting}
+        return [plan.round.draft[: counts.get(plan, 0)] for plan in plans]
+
+    def observe(self, verification: Verification) -> None:
+        self._sources.observe(verification)
+        for model in self._ledgers:
+            model.observe(verification)
+
+    def release(self, key: Hashable) -> None:
+        self._plans.pop(key, None)
+        self._sources.release(key)
+        for model in self._ledgers:
+            model.release(key)
+
+    def _calibration(self, request: DraftRequest, model: ModelDrafter | None) -> Calibration:
+        if (kind := (request.sampler.is_greedy, model)) not in self._calibrations:
+            self._calibrations[kind] = Calibration()
+        return self._calibrations[kind]
+
+    def _learn(self, request: DraftRequest) -> None:
+        """The text has gone on, which judges the last plan's tokens whether or not they were sent."""
+        if not (plan := self._plans.pop(request.key, None)):
+            return
+        for link, truth in zip(plan.links, request.tokens[plan.start :], strict=False):
+            self._calibration(request, None).learn(link.guesses, truth)
+            if plan.asked and link.model_guess:
+                self._calibration(request, plan.asked).learn({**link.guesses, "model": link.model_guess}, truth)
+                self._ledgers[plan.asked].record_outcome(
+                    link.free_chance, (link.token == truth) - (link.free_token == truth)
+                )
+            if link.token != truth:
+                break
+
+    def _surplus(self, model: ModelDrafter, price: float, sharers: int) -> float:
+        """What a round's first step should bring a request, in tokens, when the free sources know little."""
+        ledger = self._ledgers[model]
+        return _FOLLOW_ON * ledger.gain(0) - price * ledger.step_cost / sharers
+
+    def _keeps_up(self, model: ModelDrafter, plan: _Plan, price: float, sharers: int) -> bool:
+        """Whether the rounds that are left will repay reading the text. If not, saved-up credit buys a try."""
+        request, ledger = plan.round.request, self._ledgers[model]
+        backlog = model.backlog(request)
+        reading = ledger.row_cost * backlog * (backlog > SHORT_BACKLOG)
+        rounds = min(request.room, _USUAL_REPLY) * self._time / self._tokens / 2  # of which half need the model
+        if price * reading < rounds * self._surplus(model, price, sharers):
+            return True
+        if request.limit and ledger.credit >= reading + ledger.step_cost and request.room > SHORT_BACKLOG:
+            plan.probing = True
+        return plan.probing or not reading
+
+    def _grow(self, plans: Sequence[_Plan], price: float, row_price: float) -> list[_Plan]:
+        """Adds a token to each plan. Gives those that are worth growing further."""
+        guesses = {plan: self._sources.guesses(plan.round.request.key, plan.round.text) for plan in plans}
+        free = {plan: self._calibration(plan.round.request, None).best(guesses[plan]) for plan in plans}
+        modelled: dict[_Plan, tuple[int, float]] = {}
+        for model in self._ledgers:
+            chances = {plan: free[plan][1] for plan in plans if plan.model is model}
+            modelled |= self._step(model, self._worth_a_step(model, chances, price, row_price))
+        growing = []
+        for plan in plans:
+            request, (token, chance), guess = plan.round.request, free[plan], modelled.get(plan)
+            if guess:
+                token, chance = self._calibration(request, plan.model).best({**guesses[plan], "model": guess})
+            if token >= 0:
+                plan.links.append(_Link(token, plan.worth * chance, guesses[plan], *free[plan], guess))
+                plan.round.text.append(token)
+                if plan.worth > row_price and len(plan.links) < request.limit:
+                    growing.append(plan)
+        return growing
+
+    def _worth_a_step(
+        self, model: ModelDrafter, chances: Mapping[_Plan, float], price: float, row_price: float
+    ) -> list[_Plan]:
+        ledger, benefits = self._ledgers[model], {}
+        for plan, chance in chances.items():
+            better = plan.worth * (chance + ledger.gain(chance))
+            benefits[plan] = _FOLLOW_ON * (better - max(row_price, plan.worth * chance))
+        askers = [plan for plan, benefit in benefits.items() if benefit > price * ledger.row_cost]
+        if sum(benefits[plan] for plan in askers) > price * ledger.step_cost:
+            return askers
+        probes = [plan for plan in chances if plan.probing and not plan.links]
+        ledger.credit -= ledger.step_cost * bool(probes)
+        return probes
+
+    def _step(self, model: ModelDrafter, plans: Sequence[_Plan]) -> dict[_Plan, tuple[int, float]]:
+        if not plans:
+            return {}
+        started, guesses = time.perf_counter(), {}
+        rows = model.next_logits([plan.round for plan in plans])
+        for plan, logits in zip(plans, rows, strict=True):
+            if logits is not None and (token := plan.round.draw(logits)) is not None:
+                guesses[plan] = (token, plan.round.request.sampler.sureness(logits, plan.round.text, token))
+            else:
+                plan.model = None
+        if (unit := self._costs.unit_seconds) and any(logits is not None for logits in rows):
+            self._ledgers[model].record_step((time.perf_counter() - started) / unit)
+            self._spent += self._ledgers[model].step_cost
+        return guesses
+
+    def _catch_up(self, model: ModelDrafter, plans: Sequence[_Plan]) -> None:
+        def backlog() -> int:
+            return sum(model.backlog(plan.round.request) for plan in plans)
+
+        before, started, ledger = backlog(), time.perf_counter(), self._ledgers[model]
+        model.finish([plan.round for plan in plans])
+        if (rows := before - backlog()) > 0:
+            if rows > 2 * SHORT_BACKLOG and self._costs.unit_seconds:
+                ledger.record_reading((time.perf_counter() - started) / self._costs.unit_seconds, rows)
+            ledger.credit -= ledger.row_cost * rows * any(plan.probing for plan in plans)
+
+    def _counts(self, plans: Sequence[_Plan], rows: int, price: float) -> dict[_Plan, int]:
+        """How many tokens of each plan to send: the likeliest ones, as many as leave the most after paying."""
+        ranked = sorted(((link.worth, plan) for plan in plans for link in plan.links), key=lambda pair: -pair[0])
+        best, best_count, best_worth, worth = -price * self._costs(rows), 0, 0.0, 0.0
+        for count, (link_worth, _) in enumerate(ranked, 1):
+            worth += link_worth
+            if (left := worth - price * self._costs(rows + count)) > best:
+                best, best_count, best_worth = left, count, worth
+        self._idle_passes = 0 if best_count else self._idle_passes + 1
+        if ranked and self._idle_passes >= _PROBE_AFTER:
+            best_count, self._idle_passes = 1, 0
+        cost = self._costs(rows + best_count) + self._spent
+        self._tokens += _MEMORY * (1 + best_worth / len(plans) - self._tokens)
+        self._time += _MEMORY * (cost / self._costs(rows) - self._time)
+        for ledger in self._ledgers.values():
+            ledger.earn(cost)
+        counts = dict.fromkeys(plans, 0)
+        for _, plan in ranked[:best_count]:
+            counts[plan] += 1
+        return counts

@@ -1,0 +1,110 @@
+"""The planner, on a simulated clock: each pass takes the time that the test says it does."""
+
+import random
+import time
+
+import pytest
+
+from forerun import LLM
+from forerun.runner.runner import Runner
+from forerun.speculation.calibration import Calibration
+from forerun.speculation.costs import PassCosts
+from support.tiny import random_ids
+
+# No token comes twice, so only a model can guess this text.
+UNGUESSABLE = {"max_tokens": 300, "presence_penalty": 100, "ignore_eos": True}
+REPETITIVE = {"max_tokens": 300, "logit_bias": {5: 99}}
+
+
+class Machine:
+    def __init__(self, monkeypatch, llm, row_cost, free_rows=1, draft_cost=0.1):
+        self.llm, self.now, self.draft_rows, forward = llm, 0.0, 0, Runner.forward
+        noise = random.Random(0)
+
+        def timed(runner, feeds):
+            if rows := sum(len(feed.tokens) for feed in feeds):
+                is_target = runner is llm._engine.model.backbone
+                cost = (1 + row_cost * max(0, rows - free_rows)) * (1 if is_target else draft_cost)
+                self.now += cost * noise.uniform(0.97, 1.03)
+                self.draft_rows += rows * (not is_target)
+            return forward(runner, feeds)
+
+        monkeypatch.setattr(Runner, "forward", timed)
+        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
+
+    def speed_up(self, prompts, **options):
+        """Of whole requests."""
+        times = [self.now]
+        for spec_type in ("none", "auto"):
+            self.replies = self.llm.generate_batch(prompts, spec_type=spec_type, **options)
+            times.append(self.now)
+        return (times[1] - times[0]) / (times[2] - times[1])
+
+
+def with_draft_model(tiny, **changes):
+    llm = LLM(tiny(), spec_draft_model=tiny(**changes))
+    llm._drafters.named["draft-simple"].size = 0.1  # as the simulated clock has it
+    llm._drafters._autos.clear()
+    return llm
+
+
+def test_cheap_rows_are_used_to_the_full(tiny, monkeypatch):
+    assert Machine(monkeypatch, LLM(tiny()), row_cost=0.02).speed_up([[1]], **REPETITIVE) > 6
+
+
+def test_s1_rows_that_cost_more_than_a_pass_are_left_alone(tiny, monkeypatch):
+    assert Machine(monkeypatch, LLM(tiny()), row_cost=1.5).speed_up([[1]], **REPETITIVE) > 0.95
+
+
+@pytest.mark.parametrize("row_cost", [0.02, 0.3])
+def test_s1_a_useless_draft_model_is_soon_given_up(tiny, monkeypatch, row_cost):
+    machine = Machine(monkeypatch, with_draft_model(tiny, seed=1), row_cost)
+    assert machine.speed_up([random_ids(20)], **UNGUESSABLE) > 0.95
+    assert machine.draft_rows > 0
+    assert machine.speed_up([random_ids(20, 1)], **UNGUESSABLE) > 0.97
+
+
+def test_s1_a_perfect_draft_model_is_used_only_if_it_is_cheap(tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        assert Machine(patch, with_draft_model(tiny), row_cost=0.05).speed_up([[1]], **UNGUESSABLE) > 2.5
+    assert Machine(monkeypatch, with_draft_model(tiny), 0.05, draft_cost=1.5).speed_up([[1]], **UNGUESSABLE) > 0.95
+
+
+def test_a_long_prompt_is_not_read_for_a_short_reply(tiny, monkeypatch):
+    machine = Machine(monkeypatch, with_draft_model(tiny), row_cost=0.12)
+    machine.speed_up([random_ids(700)], max_tokens=6)
+    assert machine.draft_rows == 0
+    machine.speed_up([random_ids(700, 1)], max_tokens=300, ignore_eos=True)
+    assert machine.draft_rows > 700
+
+
+def test_drafts_shrink_as_the_batch_fills(tiny, monkeypatch):
+    def drafted(count):
+        with monkeypatch.context() as patch:
+            machine = Machine(patch, LLM(tiny()), row_cost=0.125, free_rows=8)
+            options = {"max_tokens": 200, "temperature": 9, "seed": 1, "top_k": 3, "logit_bias": {5: 99, 6: 99, 7: 99}}
+            assert machine.speed_up([random_ids(5, seed) for seed in range(count)], **options) > 0.95
+            return sum(reply.timings.draft_n for reply in machine.replies) / count
+
+    assert drafted(1) > 5 * drafted(24)
+
+
+def test_the_cost_curve_is_found_on_a_machine_that_drifts():
+    def true_cost(rows):
+        return 1 + 0.02 * rows + 0.5 * (rows > 4)
+
+    costs, rng, speed = PassCosts(), random.Random(0), 1.0
+    for _ in range(400):
+        rows, speed = rng.randint(1, 8), min(2, max(0.5, speed * rng.uniform(0.95, 1.05)))
+        costs.record(rows, true_cost(rows) * speed * (5 if rng.random() < 0.02 else 1))
+    for rows in range(1, 9):
+        assert costs(rows) == pytest.approx(true_cost(rows) / true_cost(1), rel=0.1)
+
+
+def test_calibration_learns_which_source_to_believe_and_how_far():
+    calibration, rng = Calibration(), random.Random(0)
+    guesses = {"boastful": (1, 0.9), "modest": (2, 0.2)}
+    assert calibration.best(guesses)[0] == 1
+    for _ in range(500):
+        calibration.learn(guesses, 2 if rng.random() < 0.7 else 3)
+    assert calibration.best(guesses) == (2, pytest.approx(0.7, abs=0.12))

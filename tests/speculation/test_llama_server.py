@@ -1,0 +1,120 @@
+"""On the same float32 files, each type drafts and accepts as many tokens as llama.cpp's does."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from forerun import LLM
+from forerun.options import ModelOptions, definitions
+from forerun.speculation.ngram_table import read_table
+from support.drafting import SHORT_NGRAMS
+from support.eagle3 import Head
+from support.tiny import VOCAB_SIZE, random_ids
+
+pytestmark = pytest.mark.filterwarnings("ignore:spec_ngram_mod_n_match")
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+PROMPT = [(40, 50, 60)[token % 3] for token in random_ids(90)]
+BIAS = {40: 30, 50: 30, 60: 30}
+
+
+@contextlib.contextmanager
+def llama_server(model, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    names = definitions(ModelOptions)
+    flags = {
+        next(f for f in names[name].flags.split() if f.startswith("--spec")): value for name, value in options.items()
+    }
+    flags |= {
+        "-m": model,
+        "--host": "127.0.0.1",
+        "--port": port,
+        "-c": 1024,
+        "-np": 1,
+        "-fa": "off",
+        "-ctk": "f32",
+        "-ctv": "f32",
+    }
+    command = [
+        Path(os.environ["FORERUN_LLAMA_CPP"]) / "llama-server",
+        "--offline",
+        *(str(x) for pair in flags.items() for x in pair),
+    ]
+
+    def complete(prompt):
+        body = {
+            "prompt": prompt,
+            "n_predict": 200,
+            "temperature": 0,
+            "logit_bias": list(BIAS.items()),
+            "return_tokens": True,
+            "cache_prompt": False,
+        }
+        with LOOPBACK.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
+            return json.load(response)
+
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError), LOOPBACK.open(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.1)
+            yield complete
+        finally:
+            process.terminate()
+
+
+@pytest.mark.parametrize(
+    "spec_type", ["ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-map-k,ngram-mod"]
+)
+def test_ngram_types_count_alike(llama_cpp, tiny_gguf, spec_type):
+    options = {"spec_type": spec_type, **SHORT_NGRAMS}
+    with llama_server(tiny_gguf(), **options) as complete:
+        theirs = complete(PROMPT)
+    ours = LLM(tiny_gguf(), kv_type="f32", **options).generate(PROMPT, max_tokens=200, logit_bias=BIAS)
+    assert ours.token_ids == theirs["tokens"]
+    assert 0 < ours.timings.draft_n_accepted == theirs["timings"]["draft_n_accepted"]
+    assert ours.timings.draft_n == theirs["timings"]["draft_n"]
+
+
+def test_an_eagle3_head_counts_alike(llama_cpp, tiny_gguf, tmp_path):
+    # llama.cpp's drafters see no logit bias, so this head has only the tokens that the bias allows.
+    head, target = Head(taps=(1, 0, 2), vocabulary=tuple(BIAS)), tiny_gguf(num_hidden_layers=5)
+    options = {
+        "spec_type": "draft-eagle3",
+        "spec_draft_model": head.save(tmp_path / "head", "gguf", target),
+        "spec_n_max": 3,
+    }
+    with llama_server(target, **options) as complete:
+        theirs = complete(PROMPT)
+    ours = LLM(target, kv_type="f32", **options).generate(PROMPT, max_tokens=200, logit_bias=BIAS)
+    assert ours.token_ids == theirs["tokens"]
+    assert 0 < ours.timings.draft_n_accepted == theirs["timings"]["draft_n_accepted"]
+
+
+@pytest.mark.skipif(not shutil.which("llama-lookup-create"), reason="needs llama-lookup-create on the PATH")
+def test_tables_go_both_ways(tiny_gguf, llm, tmp_path):
+    static, dynamic, merged = (tmp_path / name for name in ("static", "dynamic", "merged"))
+    (tmp_path / "text").write_text(text := "a" * 3 + " quick brown fox" * 20)
+    command = ["llama-lookup-create", "-m", tiny_gguf(), "-f", tmp_path / "text", "-lcs", static, "-c", "512"]
+    subprocess.run(command, check=True, capture_output=True)
+    ids = llm.tokenize(text)
+    assert read_table(static, VOCAB_SIZE).keys() == set(itertools.pairwise(ids[:-1]))
+    with LLM(tiny_gguf(), spec_type="ngram-cache", lookup_cache_static=static, lookup_cache_dynamic=dynamic) as ours:
+        timings = ours.generate(ids[-4:-3], max_tokens=4, logit_bias={ids[-3]: 99}).timings
+        assert timings.draft_n >= 2
+    subprocess.run(["llama-lookup-merge", dynamic, dynamic, merged], check=True, capture_output=True)
+    doubled = {
+        ngram: {t: 2 * n for t, n in counts.items()} for ngram, counts in read_table(dynamic, VOCAB_SIZE).items()
+    }
+    assert read_table(merged, VOCAB_SIZE) == doubled != {}
