@@ -129,6 +129,6 @@ def test_a_context_beyond_the_trained_one_warns(tiny):
 def test_r1_loading_logs_kernels_threads_and_drafter_in_one_line(tiny, caplog):
     with caplog.at_level(logging.INFO, "forerun"), LLM(tiny(), threads=3, spec_draft_model=tiny()) as llm:
         (line,) = caplog.messages
-    assert f"{forerun._native.instruction_sets()[0]} kernels, 3 threads, drafter: draft-simple" in line
+    assert f"{forerun._native.instruction_sets()[0]} kernels, 3 threads, drafter: auto (text, draft-simple)" in line
     with pytest.raises(ForerunError, match="closed"):
         llm.generate("a")

@@ -133,8 +133,8 @@ def test_a_gguf_head_that_was_stripped_can_come_from_its_own_file(tiny_gguf, tmp
     assert_same(logits(backbone, spec_draft_model=source, use_mtp=True), logits(source))
     with pytest.raises(ModelError, match="only a draft head"):
         LLM(head)
-    with pytest.raises(ArgumentError, match=r"is no MTP head for.*qwen35, not glm4moe"):
-        LLM(tiny_gguf("glm4_moe"), spec_draft_model=head)
+    with pytest.raises(ArgumentError, match=r"is no MTP head for.*qwen35, not qwen3\."):
+        LLM(tiny_gguf("qwen3"), spec_draft_model=head)
     with pytest.raises(ArgumentError, match="is an MTP head"):
         LLM(backbone, spec_draft_model=head, spec_type="draft-simple")
 

@@ -6,7 +6,7 @@ from forerun import ArgumentError
 from forerun.jobs.prompts import Prompt, first_of_each_category, read_prompts
 from support.commands import forerun
 
-REPEATING = ("-n", "30", "-l", "40+99")
+REPEATING = ("-n", "30", "-l", "80+99")
 
 
 def test_it_compares_the_chosen_types_and_draws_them(tiny, tmp_path):
@@ -26,8 +26,7 @@ def test_by_default_it_compares_what_the_model_allows(tiny):
 
 
 def test_run_tints_the_accepted_tokens(tiny):
-    flags = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m", "2")
-    _, text, report = forerun("run", tiny(), "Hi", "--show-drafts", *REPEATING, *flags)
+    _, text, report = forerun("run", tiny(), "Hi", "--show-drafts", "--spec-type", "ngram-cache", *REPEATING)
     assert f"drafts: {text.count(chr(27) + '[32m')} of" in report
 
 

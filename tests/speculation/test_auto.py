@@ -102,7 +102,7 @@ def test_the_cost_curve_is_found_on_a_machine_that_drifts():
 
 
 def test_calibration_learns_which_source_to_believe_and_how_far():
-    calibration, rng = Calibration(), random.Random(0)
+    calibration, rng = Calibration(with_model=False), random.Random(0)
     guesses = {"boastful": (1, 0.9), "modest": (2, 0.2)}
     assert calibration.best(guesses)[0] == 1
     for _ in range(500):

@@ -152,7 +152,7 @@ def test_s4_an_end_token_inside_a_draft_ends_the_reply(editable, text, place):
     options, whole = text
     folder = editable()
     edit_json(folder / "generation_config.json", eos_token_id=whole.token_ids[place])
-    reply = same_as_plain(LLM(folder, spec_draft_model=folder, spec_n_max=4), **options)
+    reply = same_as_plain(LLM(folder, spec_type="draft-simple", spec_draft_model=folder, spec_n_max=4), **options)
     assert (reply.token_ids, reply.finish_reason) == (whole.token_ids[: place + 1], "stop")
     assert reply.timings.predicted_n == place + 1
     assert 0 < reply.timings.draft_n_accepted <= place
@@ -195,7 +195,13 @@ def test_s9_every_token_has_the_targets_log_probabilities(twin):
 @pytest.mark.parametrize("ctx_size", [63, 64, 65])
 @pytest.mark.parametrize("drafter_positions", [40, 1024])
 def test_s11_the_target_reaches_its_last_slot(tiny, ctx_size, drafter_positions):
-    llm = LLM(tiny(), ctx_size=ctx_size, spec_draft_model=tiny(max_position_embeddings=drafter_positions), spec_n_max=7)
+    llm = LLM(
+        tiny(),
+        ctx_size=ctx_size,
+        spec_type="draft-simple",
+        spec_draft_model=tiny(max_position_embeddings=drafter_positions),
+        spec_n_max=7,
+    )
     reply = same_as_plain(llm, ignore_eos=True)
     assert (len(PROMPT) + len(reply.token_ids), reply.finish_reason) == (ctx_size, "length")
     assert 0 < reply.timings.draft_n <= drafter_positions - len(PROMPT)
@@ -203,6 +209,6 @@ def test_s11_the_target_reaches_its_last_slot(tiny, ctx_size, drafter_positions)
 
 @pytest.mark.parametrize("variant", ["qwen3_moe", "glm4_moe"])
 def test_s2_mixtures_of_experts(tiny_gguf, variant):
-    llm = LLM(tiny_gguf(variant, "q8_0"), spec_draft_model=tiny_gguf(variant, "q4_0"))
+    llm = LLM(tiny_gguf(variant, "q8_0"), spec_type="draft-simple", spec_draft_model=tiny_gguf(variant, "q4_0"))
     timings = same_as_plain(llm, max_tokens=512, ignore_eos=True, logprobs=0, **SAMPLED).timings
     assert 0 < timings.draft_n_accepted < timings.draft_n

@@ -9,13 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import LLM, ArgumentError, Verification, _native
-from forerun.speculation import ngram_cache, recycling
+from forerun.speculation import ngram_cache
 from forerun.speculation.ngram_cache import NgramCache
 from forerun.speculation.ngram_map_k import NgramMapK
 from forerun.speculation.ngram_map_k4v import NgramMapK4v
 from forerun.speculation.ngram_mod import NgramMod
 from forerun.speculation.ngram_simple import NgramSimple
 from forerun.speculation.ngram_table import read_table, write_table
+from forerun.speculation.recycling import Recycling
 from support.drafting import question
 
 
@@ -131,17 +132,18 @@ def test_a_suffix_index_predicts_what_followed_its_longest_key(text, context):
     assert (0 < chance < 1) == (token >= 0)
 
 
+def test_recycling_recalls_what_was_usually_expected_after_a_token():
+    table = Recycling()
+    for favourite in (7, 7, 8):
+        table.learn(3, 9 * np.eye(20, dtype=np.float32)[favourite])
+    assert (table.predict(3)[0], table.predict(4)[0]) == (7, -1)
+
+
 def test_every_table_is_bounded(monkeypatch):
     index = _native.SuffixIndex(64)
     index.append(array("i", range(1000)))
     assert len(index) <= 64
     assert [index.predict(array("i", [token]))[0] for token in (5, 990)] == [-1, 991]
-
-    monkeypatch.setattr(recycling, "_MAX_KEYS", 10)
-    table = recycling.Recycling(1, 1)
-    for token in range(100):
-        table.learn([token], [(token + 1, 1.0)])
-    assert [table.predict([token])[0] for token in (70, 95)] == [-1, 96]
 
     monkeypatch.setattr(ngram_cache, "_MAX_CONTEXT_NGRAMS", 50)
     (cache := NgramCache(None, None, 999)).draft([question(range(500))])

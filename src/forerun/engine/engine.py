@@ -126,9 +126,10 @@ class Engine:
     def _draft(self, work: Sequence[tuple[Request, int]]) -> dict[Request, _Draft]:
         """One call for each chain of drafters. Reserves the slots of the drafts that it returns."""
         asked: defaultdict[Chain, dict[Request, DraftRequest]] = defaultdict(dict)
-        rows, drafts = sum(count for _, count in work), {request: _Draft([], None) for request, _ in work}
+        batch = (len(work), sum(count for _, count in work))
+        drafts = {request: _Draft([], None) for request, _ in work}
         for request, _ in work:
-            if request.speculation and (question := request.draft_request(self.model.backbone.max_undo, rows)):
+            if request.speculation and (question := request.draft_request(self.model.backbone.max_undo, batch)):
                 asked[request.speculation][request] = question
         for chain, questions in asked.items():
             for request, (draft, author) in zip(questions, chain.draft(list(questions.values())), strict=True):

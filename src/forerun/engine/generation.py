@@ -55,15 +55,13 @@ class Generation(Request):
             self._text_of_last(length)
         self.finished = self._finish_reason() is not None
 
-    def draft_request(self, most: int, batch_rows: int) -> DraftRequest | None:
+    def draft_request(self, most: int, batch: tuple[int, int]) -> DraftRequest | None:
         # A round ends with one token of the target's own, which needs room too.
         if self.speculation is None or (room := self._max_length - self.length - 1) < 1:
             return None
         decoding = self.pieces and self.cache.length + 1 == self.length
         limit = min(most, room) if decoding else 0
-        return DraftRequest(
-            self, self.tokens, self.prompt_length, limit, room + 1, self._p_min, self._sampler, batch_rows
-        )
+        return DraftRequest(self, self.tokens, self.prompt_length, limit, room + 1, self._p_min, self._sampler, *batch)
 
     def logit_rows(self, fed: int) -> int:
         return int(self.cache.length + fed == self.length)

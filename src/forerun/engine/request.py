@@ -32,8 +32,8 @@ class Request(ABC):
     def length(self) -> int:
         return len(self.tokens)
 
-    def draft_request(self, most: int, batch_rows: int) -> DraftRequest | None:
-        """What to ask the drafter in this step, if anything. `most` bounds the draft."""
+    def draft_request(self, most: int, batch: tuple[int, int]) -> DraftRequest | None:
+        """What to ask the drafter in this step, if anything. `batch` has its sequences and its rows."""
         return None
 
     @abstractmethod

@@ -17,9 +17,8 @@ from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
 from forerun.speculation.protocol import Drafter, DraftRequest, Verification
 from forerun.speculation.text_sources import TextSources
 
-_FOLLOW_ON = 1.5  # a token that is right also opens the way to those after it
 _USUAL_REPLY = 200  # tokens, over which catching up has to pay
-_PROBE_AFTER = 64  # passes without a draft, after which one is sent to measure a row again
+_LONGEST_STREAK = 128  # of passes with a draft, or without: costs are only learnt by comparing the two
 _MEMORY = 0.05  # the weight of the latest pass in the speed-up
 
 
@@ -59,14 +58,14 @@ class Auto(Drafter):
         self._calibrations: dict[tuple[bool, ModelDrafter | None], Calibration] = {}
         self._plans: dict[Hashable, _Plan] = {}
         self._tokens = self._time = 1.0  # running means for each request in a pass; the time in plain passes
-        self._idle_passes = 0
+        self._streak, self._longest_streak = 0, 4  # negative without drafts
         self._spent = 0.0  # on draft steps in this round
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         plans = [_Plan(Round(request, request.tokens[:], trimmed=True), len(request.tokens)) for request in requests]
         drafting = [plan for plan in plans if plan.round.request.limit]
-        rows, self._spent = requests[0].batch_rows, 0.0
-        price = len(requests) * max(1, self._tokens / self._time) / self._costs(rows)  # tokens for a one-row pass
+        sequences, rows, self._spent = requests[0].batch_sequences, requests[0].batch_rows, 0.0
+        price = sequences * max(1, self._tokens / self._time) / self._costs(sequences)  # tokens for a one-row pass
         reading = {
             model: [plan for plan in plans if self._keeps_up(model, plan, price, len(requests))]
             for model in self._ledgers
@@ -79,9 +78,8 @@ class Auto(Drafter):
                 ready, key=lambda model: self._surplus(model, price, len(drafting)), default=None
             )
         growing, sent = drafting, rows
-        while growing:
-            row_price = price * (self._costs(sent + 4) - self._costs(sent)) / 4
-            growing = self._grow(growing, price, row_price)
+        while growing and sent < 2 * max(self._costs.most_rows, rows) + 2:
+            growing = self._grow(growing, price, self._row_price(price, sent))
             sent += len(growing)
         for model, followers in reading.items():
             self._catch_up(model, followers)
@@ -102,7 +100,7 @@ class Auto(Drafter):
 
     def _calibration(self, request: DraftRequest, model: ModelDrafter | None) -> Calibration:
         if (kind := (request.sampler.is_greedy, model)) not in self._calibrations:
-            self._calibrations[kind] = Calibration()
+            self._calibrations[kind] = Calibration(with_model=model is not None)
         return self._calibrations[kind]
 
     def _learn(self, request: DraftRequest) -> None:
@@ -121,8 +119,12 @@ class Auto(Drafter):
 
     def _surplus(self, model: ModelDrafter, price: float, sharers: int) -> float:
         """What a round's first step should bring a request, in tokens, when the free sources know little."""
-        ledger = self._ledgers[model]
-        return _FOLLOW_ON * ledger.gain(0) - price * ledger.step_cost / sharers
+        ledger, row_price = self._ledgers[model], self._row_price(price, sharers)
+        return ledger.token_value(price / sharers) * (ledger.gain(0) - row_price) - price * ledger.step_cost / sharers
+
+    def _row_price(self, price: float, rows: int) -> float:
+        """Of one more row. It looks a few ahead, since the curve has steps."""
+        return price * (self._costs(rows + 4) - self._costs(rows)) / 4
 
     def _keeps_up(self, model: ModelDrafter, plan: _Plan, price: float, sharers: int) -> bool:
         """Whether the rounds that are left will repay reading the text. If not, saved-up credit buys a try."""
@@ -130,11 +132,10 @@ class Auto(Drafter):
         backlog = model.backlog(request)
         reading = ledger.row_cost * backlog * (backlog > SHORT_BACKLOG)
         rounds = min(request.room, _USUAL_REPLY) * self._time / self._tokens / 2  # of which half need the model
-        if price * reading < rounds * self._surplus(model, price, sharers):
-            return True
-        if request.limit and ledger.credit >= reading + ledger.step_cost and request.room > SHORT_BACKLOG:
-            plan.probing = True
-        return plan.probing or not reading
+        pays = price * reading < rounds * self._surplus(model, price, sharers)
+        affordable = ledger.credit >= ledger.step_cost + reading * (not pays)
+        plan.probing |= affordable and request.limit > 0 and request.room > SHORT_BACKLOG
+        return pays or plan.probing or not reading
 
     def _grow(self, plans: Sequence[_Plan], price: float, row_price: float) -> list[_Plan]:
         """Adds a token to each plan. Gives those that are worth growing further."""
@@ -162,7 +163,7 @@ class Auto(Drafter):
         ledger, benefits = self._ledgers[model], {}
         for plan, chance in chances.items():
             better = plan.worth * (chance + ledger.gain(chance))
-            benefits[plan] = _FOLLOW_ON * (better - max(row_price, plan.worth * chance))
+            benefits[plan] = ledger.token_value(price / len(chances)) * (better - max(row_price, plan.worth * chance))
         askers = [plan for plan, benefit in benefits.items() if benefit > price * ledger.row_cost]
         if sum(benefits[plan] for plan in askers) > price * ledger.step_cost:
             return askers
@@ -191,8 +192,8 @@ class Auto(Drafter):
 
         before, started, ledger = backlog(), time.perf_counter(), self._ledgers[model]
         model.finish([plan.round for plan in plans])
-        if (rows := before - backlog()) > 0:
-            if rows > 2 * SHORT_BACKLOG and self._costs.unit_seconds:
+        if (rows := before - backlog()) > SHORT_BACKLOG:
+            if self._costs.unit_seconds:
                 ledger.record_reading((time.perf_counter() - started) / self._costs.unit_seconds, rows)
             ledger.credit -= ledger.row_cost * rows * any(plan.probing for plan in plans)
 
@@ -204,13 +205,14 @@ class Auto(Drafter):
             worth += link_worth
             if (left := worth - price * self._costs(rows + count)) > best:
                 best, best_count, best_worth = left, count, worth
-        self._idle_passes = 0 if best_count else self._idle_passes + 1
-        if ranked and self._idle_passes >= _PROBE_AFTER:
-            best_count, self._idle_passes = 1, 0
+        self._streak = max(self._streak, 0) + 1 if best_count else min(self._streak, 0) - 1
+        if ranked and abs(self._streak) > self._longest_streak:
+            best_count, best_worth = (0, 0.0) if best_count else (1, ranked[0][0])
+            self._streak, self._longest_streak = 0, min(2 * self._longest_streak, _LONGEST_STREAK)
         cost = self._costs(rows + best_count) + self._spent
         self._tokens += _MEMORY * (1 + best_worth / len(plans) - self._tokens)
         self._time += _MEMORY * (cost / self._costs(rows) - self._time)
-        for ledger in self._ledgers.values():
+        for ledger in () if self._spent else self._ledgers.values():
             ledger.earn(cost)
         counts = dict.fromkeys(plans, 0)
         for _, plan in ranked[:best_count]:

@@ -1,7 +1,7 @@
 """Turns the rough guesses of several sources into one token and the probability that it is right.
 
-A small multinomial logistic model, trained as the true tokens come. It starts by taking the surest
-source at its word, and the others as a little support.
+A small multinomial logistic model, trained as the true tokens come. A token's score comes from the
+source that leads for it, with support from any others that agree.
 """
 
 import math
@@ -11,13 +11,18 @@ from typing import TypeAlias
 Guesses: TypeAlias = Mapping[str, tuple[int, float]]  # a token and a rough probability, by source
 _Features: TypeAlias = dict[tuple[str, str], float]
 
-_PRIOR = {"leads": 0.0, "odds": 1.0, "supports": 0.3}
-_RATE = 0.1
+# Rounded from a fit on SmolLM2's replies. They only have to last until a few dozen tokens are in.
+_PRIOR = {"leads": -0.5, "odds": 1.2, "supports": 0.1}
+_ALONE = {("text", "leads"): 0.5, ("text", "supports"): 1.0}
+_WITH_MODEL = {("model", "leads"): 0.0, ("text", "supports"): 0.7} | {
+    (s, "leads"): -1.5 for s in ("text", "replies", "recycled")
+}
+_FIRST_RATE, _LAST_RATE = 0.4, 0.04
 
 
 def _features(guesses: Guesses) -> dict[int, _Features]:
     by_token: dict[int, _Features] = {}
-    for source, (token, rough) in sorted(guesses.items(), key=lambda item: -item[1][1]):
+    for source, (token, rough) in sorted(guesses.items(), key=lambda item: (item[0] != "model", -item[1][1])):
         odds = (rough + 0.002) / (1.01 - rough)
         if token in by_token:
             by_token[token][source, "supports"] = math.log1p(10 * odds) / 2
@@ -27,8 +32,9 @@ def _features(guesses: Guesses) -> dict[int, _Features]:
 
 
 class Calibration:
-    def __init__(self) -> None:
-        self._weights: _Features = {}
+    def __init__(self, with_model: bool) -> None:
+        self._weights: _Features = dict(_WITH_MODEL if with_model else _ALONE)
+        self._rate = _FIRST_RATE
 
     def best(self, guesses: Guesses) -> tuple[int, float]:
         """-1 and 0 if there is no guess."""
@@ -37,10 +43,10 @@ class Calibration:
         return token, probabilities.get(token, 0.0)
 
     def learn(self, guesses: Guesses, truth: int) -> None:
-        by_token = _features(guesses)
+        by_token, self._rate = _features(guesses), max(_LAST_RATE, 0.99 * self._rate)
         for token, probability in self._probabilities(by_token).items():
             features = by_token[token]
-            step = _RATE * ((token == truth) - probability) / math.sqrt(sum(x * x for x in features.values()))
+            step = self._rate * ((token == truth) - probability) / math.sqrt(sum(x * x for x in features.values()))
             for name, x in features.items():
                 self._weights[name] = self._weights.get(name, _PRIOR[name[1]]) + step * x
 

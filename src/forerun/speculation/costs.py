@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 _KNOTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64, 128, 256, 512])
 _MAX_ROWS = int(_KNOTS[-1])
-_PRIOR_ROW_COST = 0.07  # of a one-row pass
-_PRIOR_SPREAD = (1.0, 0.6)  # of all the rises together and of each alone, as shares of their size
+_PRIOR_ROW_COST = 0.1  # of a one-row pass
+_PRIOR_SPREAD = (1.2, 0.7)  # of all the rises together and of each alone, as shares of their size
 _DRIFT = 2e-4  # of the prior's variance comes back at each pass: contexts grow, and batches change
 _OUTLIER = 2.0  # standard deviations
 
@@ -33,6 +33,7 @@ class PassCosts:
         self._noise = 0.1**2  # the variance of a ratio's logarithm
         self._last: tuple[int, float] | None = None
         self._curve: list[float] = []
+        self.most_rows = 1  # in a pass so far; far beyond them, the curve is a guess
         self.unit_seconds: float | None = None  # of a one-row pass, lately
         self._redraw()
 
@@ -47,6 +48,7 @@ class PassCosts:
     def record(self, rows: int, seconds: float) -> None:
         if seconds <= 0 or rows > _MAX_ROWS:
             return self.interrupt()
+        self.most_rows = max(self.most_rows, rows)
         last, self._last = self._last, (rows, seconds)
         if last and last[0] != rows:
             self._update(self._shares[rows] - self._shares[last[0]], math.log(seconds / last[1]))
@@ -62,9 +64,9 @@ class PassCosts:
         bound = _OUTLIER * math.sqrt(variance)
         surprise = max(-bound, min(bound, measured - float(shares @ self._rises)))
         self._rises = self._rises + spread * (surprise / variance)
-        self._covariance = (1 - _DRIFT) * (
-            self._covariance - np.outer(spread, spread / variance)
-        ) + _DRIFT * self._prior
+        if abs(surprise) < bound:  # otherwise it stays unsure, so that the next such surprise moves it as far
+            self._covariance = self._covariance - np.outer(spread, spread / variance)
+        self._covariance += _DRIFT * (self._prior - self._covariance)
         self._noise = max(0.02**2, self._noise * (0.95 + 0.05 * surprise**2 / variance))
         self._redraw()
 

@@ -5,6 +5,8 @@ from forerun.speculation.model_drafter import ModelDrafter
 _LEVELS = 4  # of how sure the free sources are
 _HOPED_ACCEPTANCE = 0.6
 _PRIOR_STEPS, _REMEMBERED_STEPS = 6, 100
+_REMEMBERED_TIMES = 16
+_SLOWEST = 4  # times the usual; a step that takes longer was interrupted
 _PROBING_SHARE = 0.01  # of the time goes to trying a drafter that seems not to pay
 _PRIOR_READING = 0.12  # what a row of a long pass costs, in one-row passes
 
@@ -15,7 +17,7 @@ class Ledger:
     def __init__(self, drafter: ModelDrafter) -> None:
         self.step_cost = 1.2 * drafter.size
         self.row_cost = _PRIOR_READING * drafter.size  # of catching up
-        self.credit = 0.0
+        self.credit, self._timed = 0.0, 1
         self._gains = [_HOPED_ACCEPTANCE * (1 - (level + 0.5) / _LEVELS) ** 2 for level in range(_LEVELS)]
         self._steps = [_PRIOR_STEPS] * _LEVELS
 
@@ -23,13 +25,19 @@ class Ledger:
         """By how much a step raises the chance that a token is right, from this chance without it."""
         return max(0.0, self._gains[_level(without)])
 
+    def token_value(self, price: float) -> float:
+        """A token that is right also opens the way to further steps, and so to what those would leave over."""
+        chance = self.gain(0)
+        return 1 + min(1, max(0, chance - price * self.step_cost) / (1.01 - chance))
+
     def record_outcome(self, without: float, gain: int) -> None:
         level = _level(without)
         self._steps[level] = min(self._steps[level] + 1, _REMEMBERED_STEPS)
         self._gains[level] += (gain - self._gains[level]) / self._steps[level]
 
     def record_step(self, cost: float) -> None:
-        self.step_cost += 0.15 * (min(cost, 2 * self.step_cost) - self.step_cost)
+        self._timed = min(self._timed + 1, _REMEMBERED_TIMES)
+        self.step_cost += (min(cost, _SLOWEST * self.step_cost) - self.step_cost) / self._timed
 
     def record_reading(self, cost: float, rows: int) -> None:
         self.row_cost += 0.5 * (cost / rows - self.row_cost)

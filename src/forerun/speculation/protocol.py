@@ -17,7 +17,8 @@ class DraftRequest(NamedTuple):
     room: int  # tokens that the reply may still have
     p_min: float
     sampler: Sampler  # sample(logits, tokens) draws as the target will, with the same noise
-    batch_rows: int = 1  # in this pass, before any draft
+    batch_sequences: int = 1  # in this pass
+    batch_rows: int = 1  # likewise, before any draft
 
 
 class Verification(NamedTuple):

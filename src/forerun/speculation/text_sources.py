@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from forerun import _native
 from forerun.speculation.protocol import DraftRequest, Verification
-from forerun.speculation.recycling import Recycling, expectations
+from forerun.speculation.recycling import Recycling
 
 _TEXT_TOKENS = 1 << 17
 _REPLY_TOKENS = 1 << 19
@@ -28,7 +28,7 @@ class TextSources:
     def __init__(self) -> None:
         self._sequences: dict[Hashable, _Sequence] = {}
         self._replies = _native.SuffixIndex(_REPLY_TOKENS)
-        self._recycled = {"last token": Recycling(order=1, doubt=3), "last two": Recycling(order=2, doubt=1)}
+        self._recycled = Recycling()
 
     def follow(self, request: DraftRequest) -> None:
         if not (sequence := self._sequences.get(request.key)):
@@ -38,17 +38,16 @@ class TextSources:
 
     def guesses(self, key: Hashable, text: "array[int]") -> dict[str, tuple[int, float]]:
         """`text` is the one that was last followed, and a draft."""
-        guesses = {"text": self._sequences[key].index.predict(text), "replies": self._replies.predict(text)}
-        guesses |= {name: table.predict(text) for name, table in self._recycled.items()}
+        guesses = {
+            "text": self._sequences[key].index.predict(text),
+            "replies": self._replies.predict(text),
+            "recycled": self._recycled.predict(text[-1]),
+        }
         return {source: guess for source, guess in guesses.items() if guess[0] >= 0}
 
     def observe(self, verification: Verification) -> None:
-        start, logits = verification.start, verification.rows["logits"]
-        context = [*verification.tokens[max(0, start - 1) : start], *verification.fed]
-        for end, row in enumerate(logits, len(context) - len(logits) + 1):
-            expected, last = expectations(row), context[max(0, end - 2) : end]
-            for table in self._recycled.values():
-                table.learn(last, expected)
+        for token, row in zip(reversed(verification.fed), reversed(verification.rows["logits"]), strict=False):
+            self._recycled.learn(token, row)
 
     def release(self, key: Hashable) -> None:
         if sequence := self._sequences.pop(key, None):
