@@ -13,6 +13,7 @@ import pytest
 from forerun import ModelError
 from forerun.checkpoint.hub import choose_gguf
 from support.commands import forerun
+from support.eagle3 import Head
 from support.gguf_files import rewrite
 
 
@@ -133,3 +134,12 @@ def test_local_faults_are_found_before_or_told_apart_from_the_network(hub, tmp_p
     assert "absent.gguf does not exist" in error
     (tmp_path / "file").touch()
     assert "set HF_HOME to another folder" in hub.inspect("org/folder", HF_HOME=str(tmp_path / "file"))[2]
+
+
+def test_a_draft_head_is_fetched_by_name_and_then_found_offline(hub, tiny, tmp_path):
+    hub.repos["org/head"] = {
+        path.name: path.read_bytes() for path in Head().save(tmp_path / "head", "safeailab").iterdir()
+    }
+    for environment in ({}, {"HF_HUB_OFFLINE": "1"}):
+        status, _, report = hub.run("run", tiny(), "Hi", "-n", "2", "-md", "org/head", **environment)
+        assert (status, "draft-eagle3" in report) == (0, True), report

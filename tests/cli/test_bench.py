@@ -20,9 +20,33 @@ def test_it_compares_the_chosen_types_and_draws_them(tiny, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_no_contestant_learns_from_another_or_writes_a_table(tiny, tmp_path):
+    flags = (
+        "--spec-type",
+        "ngram-cache",
+        "--spec-type",
+        "ngram-simple,ngram-cache",
+        "--presence-penalty",
+        "99",
+        "-lcd",
+        tmp_path / "table",
+    )
+    _, first, second = json.loads(forerun("bench", tiny(), "-p", "Hi", "-n", "40", *flags, "--json")[1])["types"]
+    assert first["accepted"] == second["accepted"] < 5
+    assert not (tmp_path / "table").exists()
+
+
 def test_by_default_it_compares_what_the_model_allows(tiny):
     lines = forerun("bench", tiny(), "-p", "Hello", "-md", tiny(seed=1), *REPEATING)[1].splitlines()
     assert [line.split()[0] for line in lines[1:6]] == ["none", "auto", "ngram-simple", "ngram-mod", "draft-simple"]
+
+
+def test_run_points_out_flags_that_do_nothing_or_do_not_exist(tiny):
+    assert (
+        "no effect without --spec-type ngram-map-k4v"
+        in forerun("run", tiny(), "Hi", "-n", "1", "--spec-ngram-map-k4v-min-hits", "2")[2]
+    )
+    assert "Forerun has no -ngld" in forerun("run", tiny(), "Hi", "-ngld", "0")[2]
 
 
 def test_run_tints_the_accepted_tokens(tiny):
@@ -40,7 +64,12 @@ def test_prompt_files_are_read_as_people_save_them(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("\n", "no prompts"), ('{"prompt": "a"}\n{', "Line 2.*JSON"), ('{"text": 1}', "Line 1.*no prompt")],
+    [
+        ("\n", "no prompts"),
+        ('["a", "b"]', "JSON array"),
+        ('{"prompt": "a"}\n{', "Line 2.*JSON"),
+        ('{"text": 1}', "Line 1.*no prompt"),
+    ],
 )
 def test_a_bad_prompt_file_names_its_line(tmp_path, text, message):
     (tmp_path / "prompts").write_text(text)

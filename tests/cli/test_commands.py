@@ -23,7 +23,7 @@ def test_run_streams_the_reply_and_reports_on_standard_error(tiny, llm):
     assert (status, out) == (0, llm.chat(user("Hello"), max_tokens=21).text + "\n")
     start, end = error.splitlines()
     assert "kernels" in start
-    assert "drafter: draft-simple" in start
+    assert "drafter: auto (text, draft-simple)" in start
     assert "drafts: 15 of 15 accepted" in end
 
 

@@ -9,6 +9,7 @@ from forerun import LLM
 from forerun.runner.runner import Runner
 from forerun.speculation.calibration import Calibration
 from forerun.speculation.costs import PassCosts
+from forerun.speculation.model_drafter import Round
 from support.tiny import random_ids
 
 # No token comes twice, so only a model can guess this text.
@@ -68,6 +69,40 @@ def test_s1_a_perfect_draft_model_is_used_only_if_it_is_cheap(tiny, monkeypatch)
     with monkeypatch.context() as patch:
         assert Machine(patch, with_draft_model(tiny), row_cost=0.05).speed_up([[1]], **UNGUESSABLE) > 2.5
     assert Machine(monkeypatch, with_draft_model(tiny), 0.05, draft_cost=1.5).speed_up([[1]], **UNGUESSABLE) > 0.95
+
+
+def test_s1_a_useless_head_is_given_up_and_reads_no_more_prompts(tiny, monkeypatch):
+    machine = Machine(monkeypatch, LLM(tiny("qwen3", 1)), row_cost=0.05)
+    assert machine.speed_up([random_ids(20)], **UNGUESSABLE) > 0.95
+    assert machine.speed_up([random_ids(700)], max_tokens=3) > 0.97
+
+
+def test_s1_steps_that_p_min_throws_away_count_against_the_drafter(tiny, monkeypatch):
+    machine = Machine(monkeypatch, with_draft_model(tiny, seed=1), row_cost=0.05, draft_cost=0.2)
+    assert machine.speed_up([[1]], spec_p_min=0.95, **UNGUESSABLE) > 0.95
+
+
+def test_drafts_are_planned_long_enough_for_n_min(tiny, monkeypatch):
+    machine = Machine(monkeypatch, with_draft_model(tiny), row_cost=0.2, draft_cost=0.2)
+    assert machine.speed_up([[1]], spec_n_min=4, **UNGUESSABLE) > 1.5
+
+
+def test_a_drafter_that_fails_for_a_while_is_dropped_and_then_taken_back(tiny, monkeypatch):
+    machine = Machine(monkeypatch, with_draft_model(tiny), row_cost=0.05)
+    assert machine.speed_up([random_ids(100)], **UNGUESSABLE) > 2
+    with monkeypatch.context() as patch:
+        patch.setattr(Round, "draw", lambda each, logits: 0)
+        assert machine.speed_up([random_ids(100, 1)], **UNGUESSABLE) > 0.9
+    assert [machine.speed_up([random_ids(100, seed)], **UNGUESSABLE) for seed in (2, 3)][-1] > 2
+
+
+def test_one_stall_does_not_switch_a_drafter_off(tiny, monkeypatch):
+    machine = Machine(monkeypatch, with_draft_model(tiny), row_cost=0.05)
+    machine.speed_up([[1]], **UNGUESSABLE)
+    [ledger] = next(iter(machine.llm._drafters._autos.values()))._ledgers.values()
+    ledger.record_reading(200, 30)
+    ledger.record_step(200)
+    assert machine.speed_up([random_ids(100)], **UNGUESSABLE) > 2
 
 
 def test_a_long_prompt_is_not_read_for_a_short_reply(tiny, monkeypatch):

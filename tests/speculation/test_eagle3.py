@@ -12,7 +12,7 @@ HEADS = {
     "the target's matrices": Head(vocabulary=None, taps=(0, 3, 5)),
     "narrow": Head(width=48, options=("norm_before_residual", "norm_before_fc")),
 }
-FOLDERS_ONLY = {"more norms": Head(options=("fc_norm", "norm_output")), "default taps": Head(taps=None)}
+FOLDERS_ONLY = {"more norms": Head(options=("fc_norm", "norm_output")), "default taps": Head(taps=())}
 
 
 @pytest.mark.parametrize(

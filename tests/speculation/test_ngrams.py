@@ -96,10 +96,11 @@ def test_the_file_has_llama_cpps_layout(tmp_path):
 def test_two_models_that_share_a_dynamic_table_both_add_to_it(tiny, tmp_path):
     models = [LLM(tiny(), spec_type="ngram-cache", lookup_cache_dynamic=tmp_path / "table") for _ in range(2)]
     for llm in models:
-        llm.generate([301, 302, 303], max_tokens=4)
+        llm.generate([301, 302, 303], max_tokens=30, logit_bias={5: 99})
     models[0].close()
     del models, llm
-    assert read_table(tmp_path / "table", 416)[301, 302] == {303: 2}
+    table = read_table(tmp_path / "table", 416)
+    assert (table[301, 302], table[5,]) == ({303: 2}, {5: 2 * 29})
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ LISTS = [
 @pytest.mark.parametrize(
     "sampling", [{"temperature": 0, "frequency_penalty": 0.05}, {"temperature": 1, "seed": 2}], ids=["greedy", "seeded"]
 )
-@pytest.mark.parametrize("variant", ["glm4_moe", "qwen3_5"], ids=["attention", "hybrid"])
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3_5"], ids=["dense", "hybrid"])
 @pytest.mark.parametrize("spec_type", [*(kind for kind in SPEC_TYPES if kind != "none"), *LISTS])
 def test_the_reply_is_that_of_plain_decoding(tiny, tmp_path, spec_type, variant, sampling):
     draft_model = None
@@ -58,6 +58,18 @@ def test_the_first_draft_of_a_list_wins_and_only_its_author_hears_of_it(llm):
     assert set(short.seen) == set(second.seen) == {(0, 0)}
 
 
+def test_a_users_drafter_hears_of_its_drafts_for_every_request_in_a_batch(llm):
+    llm.generate_batch([[1], [2]], spec_type=(drafter := Constant([5])), logit_bias={5: 99}, max_tokens=5)
+    assert drafter.seen[:4] == [(0, 0), (0, 0), (1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize(("name", "value"), [("reads", "hidden"), ("reads", ("hiden",)), ("default_length", -1)])
+def test_a_users_drafter_with_a_bad_attribute_is_refused(llm, name, value):
+    setattr(drafter := Constant([5]), name, value)
+    with pytest.raises(ArgumentError, match=f"Constant.{name} must be"):
+        llm.generate([1], spec_type=drafter)
+
+
 def test_a_list_has_a_fixed_order_and_none_cancels_it(tiny):
     llm = LLM(tiny("qwen3_5", 1), spec_type=["mtp", "ngram-cache,NGRAM-SIMPLE"], spec_default=True)
     assert llm._generation([1], {}, chat=False).speculation.name == "ngram-simple, ngram-mod, ngram-cache, draft-mtp"
@@ -74,6 +86,15 @@ def test_a_drafter_that_raises_costs_only_its_drafts(llm):
         reply = llm.generate([1, 2], spec_type=Broken(), max_tokens=9)
     assert len(caught) == 1
     assert outcome(reply) == outcome(llm.generate([1, 2], max_tokens=9))
+
+
+def test_a_drafter_that_calls_its_own_llm_is_stopped(llm):
+    class Recursive(Drafter):
+        def draft(self, requests):
+            return [llm.generate([1], max_tokens=2).token_ids for _ in requests]
+
+    with pytest.warns(ForerunWarning, match="cannot generate with the LLM that it drafts for"):
+        assert len(llm.generate([1, 2], spec_type=Recursive(), max_tokens=4).token_ids) == 4
 
 
 def test_a_back_end_that_cannot_speculate_warns_once(tiny, monkeypatch):

@@ -75,7 +75,7 @@ class Head:
             "vocab_size": VOCAB_SIZE,
         }
         own = {"draft_vocab_size": len(self.target_ids), **dict.fromkeys(self.options, True)}
-        own |= {"eagle_aux_hidden_state_layer_ids": self.taps} if self.taps else {}
+        own |= {"eagle_aux_hidden_state_layer_ids": self.taps}
         nested = {"speculators_model_type": "eagle3", "transformer_layer_config": sizes, "target_hidden_size": 64}
         (folder / "config.json").write_text(json.dumps(own | (sizes if layout == "safeailab" else nested)))
         layer = "midlayer." if layout == "safeailab" else "layers.0."

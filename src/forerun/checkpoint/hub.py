@@ -57,9 +57,15 @@ def _snapshots(repo: str) -> list[Path]:
         return []
 
 
+def _is_draft_head(folder: Path) -> bool:
+    config = read_json(folder / "config.json")
+    return "draft_vocab_size" in config or str(config.get("model_type")).endswith("_mtp")
+
+
 def _whole_model(folder: Path, tag: str | None, any_gguf: bool) -> Path | None:
     files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    if tag is None and {"config.json", "tokenizer.json"} <= set(files):
+    # Another program may have fetched the weights without the tokenizer. A draft head has none.
+    if tag is None and "config.json" in files and ("tokenizer.json" in files or _is_draft_head(folder)):
         shards = shard_names(folder)
         if shards and set(shards) <= set(files):
             return folder

@@ -9,6 +9,7 @@ import typer
 
 from forerun.cli.flags import JsonFlag, ModelArgument, with_options
 from forerun.cli.output import progress
+from forerun.errors import ArgumentError
 from forerun.jobs.bench import bench as compare
 from forerun.jobs.plot import check_plot_path, plot
 from forerun.jobs.prompts import BUILT_IN, Prompt, first_of_each_category, read_prompts
@@ -31,7 +32,8 @@ def _print(report: Mapping[str, Any]) -> None:
     for row in report["types"]:
         cells = (form.format(row[key]).rjust(len(title)) for key, (title, form) in _COLUMNS.items())
         print(f"{row['spec_type']:<{width}}", *cells, "yes" if row["equals_plain"] else "NO", sep="  ")
-    print("\nRows in a pass", *(f"{rows:>5}" for rows in report["cost_curve"]))
+    print(f"\nPrompts sent: {report['prompts']}")
+    print("Rows in a pass", *(f"{rows:>5}" for rows in report["cost_curve"]))
     print("Relative cost ", *(f"{cost:>5.2f}" for cost in report["cost_curve"].values()))
 
 
@@ -63,6 +65,8 @@ def bench(
         kinds, options["use_mtp"] = [*kinds, "draft-mtp"], None
     if plot_path:
         check_plot_path(plot_path)
+    if not all(text.strip() for text in prompt or ()):
+        raise ArgumentError("A prompt (-p) is empty.")
     given = [*map(Prompt, prompt or ()), *(read_prompts(file) if file else ())]
     llm = LLM(model, **subset(ModelOptions, options))
     with progress("Comparing") as on_progress:

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import signal
 import sys
 import warnings
@@ -21,6 +22,7 @@ from forerun.cli.run import run
 from forerun.errors import ForerunError
 
 _LLAMA_CPP_FLAGS = {"-m", "--model", "-hf", "-p", "--prompt", "-ngl"}
+_DRAFT_DEVICE_FLAG = re.compile(r"-(td|tbd|ngld|ctkd|ctvd|devd)|--(spec-)?draft-(threads.*|ngl|device|type-[kv])")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -67,8 +69,10 @@ def main() -> None:
     try:
         app(prog_name="forerun")
     except SystemExit as usage:
-        if usage.code == 2 and not _LLAMA_CPP_FLAGS.isdisjoint(sys.argv):
+        if usage.code == 2 and "bench" not in sys.argv[1:2] and not _LLAMA_CPP_FLAGS.isdisjoint(sys.argv):
             note('Unlike llama.cpp, Forerun has no -m, -hf, -p or -ngl. Write: forerun run MODEL "PROMPT"')
+        if usage.code == 2 and (flag := next(filter(_DRAFT_DEVICE_FLAG.fullmatch, sys.argv), None)):
+            note(f"Forerun has no {flag}: a drafter shares the model's threads, device and cache type.")
         raise
     except ForerunError as error:
         note(f"error: {error}")

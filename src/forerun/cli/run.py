@@ -1,5 +1,6 @@
 """forerun run"""
 
+import re
 import sys
 import threading
 from pathlib import Path
@@ -12,7 +13,8 @@ from forerun.cli.output import note
 from forerun.cli.reply import Replier
 from forerun.errors import ArgumentError
 from forerun.llm import LLM
-from forerun.options import CallOptions, ModelOptions, SamplingOptions, resolve, subset
+from forerun.options import CallOptions, ModelOptions, NgramOptions, SamplingOptions, definitions, resolve, subset
+from forerun.speculation.choice import requested_types
 from forerun.text.chat import Message
 from forerun.textfile import decode_text, read_text
 
@@ -43,6 +45,14 @@ def _gather_prompt(prompt: str | None, file: Path | None) -> str | None:
     if not (text := "\n\n".join(part for part in (prompt, document) if part)):
         raise ArgumentError("The prompt is empty. Give it as an argument, with -f FILE, or on standard input.")
     return text
+
+
+def _warn_of_idle_flags(options: dict[str, Any]) -> None:
+    kinds = requested_types(resolve(CallOptions, subset(CallOptions, options)))
+    for name, option in definitions(NgramOptions).items():
+        kind = "ngram-cache" if name.startswith("lookup") else re.sub(r"^--spec-|-(size|min|n)-.*", "", option.flags)
+        if options[name] is not None and kind not in kinds:
+            note(f"warning: {option.flags.split()[-1]} has no effect without --spec-type {kind}.")
 
 
 @with_options(SamplingOptions)
@@ -78,6 +88,7 @@ def run(
     if raw and text is None:
         raise ArgumentError("--raw needs a text to continue: an argument, -f FILE or standard input.")
 
+    _warn_of_idle_flags(options)
     llm = LLM(model, **subset(ModelOptions, options))
     replier = Replier(llm, sampling, {} if think is None else {"enable_thinking": think}, as_json, show_drafts)
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]

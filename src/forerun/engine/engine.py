@@ -42,6 +42,7 @@ class Engine:
         self._running: list[Request] = []
         self._turn = threading.Condition()
         self._driver: int | None = None
+        self._stepping: int | None = None  # the thread that is inside a step
 
     def new_cache(self) -> PageTable:
         return self.model.backbone.new_cache()
@@ -63,7 +64,8 @@ class Engine:
 
     def advance(self, until: Callable[[], bool]) -> None:
         """Steps, or waits while another thread does, until the condition holds."""
-        me = threading.get_ident()
+        if (me := threading.get_ident()) == self._stepping:
+            raise ForerunError("A drafter cannot generate with the LLM that it drafts for. Load a second one.")
         while True:
             try:
                 with self._turn:
@@ -72,8 +74,11 @@ class Engine:
                         return
                     self._driver = me
                 with self.model.lock:
+                    self._stepping = me
                     self._step()
             finally:
+                if self._stepping == me:
+                    self._stepping = None
                 with self._turn:
                     if self._driver == me:
                         self._driver = None

@@ -61,7 +61,17 @@ class Generation(Request):
             return None
         decoding = self.pieces and self.cache.length + 1 == self.length
         limit = min(most, room) if decoding else 0
-        return DraftRequest(self, self.tokens, self.prompt_length, limit, room + 1, self._p_min, self._sampler, *batch)
+        return DraftRequest(
+            self,
+            self.tokens,
+            self.prompt_length,
+            limit,
+            room + 1,
+            self._p_min,
+            self._sampler,
+            self.speculation.n_min,
+            *batch,
+        )
 
     def logit_rows(self, fed: int) -> int:
         return int(self.cache.length + fed == self.length)

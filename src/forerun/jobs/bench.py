@@ -1,5 +1,6 @@
 """Compares speculation types on the same prompts, in turns, and measures what a pass's rows cost."""
 
+import copy
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ from forerun.errors import ArgumentError
 from forerun.jobs.prompts import Prompt
 from forerun.llm import LLM
 from forerun.options import CallOptions, check_option, resolve
+from forerun.speculation.ngram_cache import NgramCache
 
 _CURVE_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
 _CURVE_CONTEXT, _CURVE_TURNS = 64, 5
-_DEFAULT_TYPES = ("auto", "ngram-simple", "ngram-mod", "draft-simple", "draft-eagle3", "draft-mtp")
+_DEFAULT_TYPES = ("auto", "ngram-simple", "ngram-mod", "ngram-cache", "draft-simple", "draft-eagle3", "draft-mtp")
 
 
 def cost_curve(llm: LLM) -> dict[int, float]:
@@ -33,6 +35,18 @@ def cost_curve(llm: LLM) -> dict[int, float]:
     seconds(most)
     turns = [{rows: seconds(rows) for rows in _CURVE_ROWS if rows <= most} for _ in range(_CURVE_TURNS)]
     return {rows: statistics.median(turn[rows] / turn[1] for turn in turns) for rows in turns[0]}
+
+
+def _is_at_hand(llm: LLM, kind: str) -> bool:
+    drafter = llm._drafters.named.get(kind)
+    return drafter.has_tables if isinstance(drafter, NgramCache) else drafter is not None or kind == "auto"
+
+
+def _with_own_drafters(llm: LLM) -> LLM:
+    """Otherwise one contestant would draft from what another replied to the same prompt."""
+    twin = copy.copy(llm)
+    twin._open = (llm._engine, llm._drafters.apart())
+    return twin
 
 
 def _speed(replies: Sequence[Completion]) -> float | None:
@@ -73,18 +87,19 @@ def bench(
     llm: LLM, prompts: Sequence[Prompt], kinds: Sequence[str], options: CallOptions, on_progress: Progress
 ) -> dict[str, Any]:
     """Each of `kinds` is a spec_type, which may be a list with commas. With none, those that the model allows."""
-    kinds = kinds or [kind for kind in _DEFAULT_TYPES if kind == "auto" or kind in llm._drafters.named]
+    kinds = kinds or [kind for kind in _DEFAULT_TYPES if _is_at_hand(llm, kind)]
     settings: Any = {"max_tokens": 128, "seed": 0} | {
         name: value for name, value in options.items() if check_option(CallOptions, name, value) is not None
     }
     replies: dict[str, list[Completion]] = {kind: [] for kind in ("none", *kinds)}
     for kind in replies:  # a type that cannot run should not wait for the others
         llm._drafters.choose(resolve(CallOptions, settings, {"spec_type": kind}))
-    curve, order = cost_curve(llm), list(replies)
+    curve, contestants = cost_curve(llm), {kind: _with_own_drafters(llm) for kind in replies}
+    order = list(replies)
     for index, prompt in enumerate(prompts):
         sent = [{"role": "user", "content": prompt.text}] if llm._tokenizer.chat_template else prompt.text
         for turn, kind in enumerate(order if index % 2 else order[::-1]):
             on_progress(index * len(order) + turn, len(prompts) * len(order))
-            replies[kind].append(llm.stream(sent, **settings | {"spec_type": kind}).result)
+            replies[kind].append(contestants[kind].stream(sent, **settings | {"spec_type": kind}).result)
     types = [_summary(kind, replies[kind], replies["none"], prompts) for kind in replies]
     return {"prompts": len(prompts), "types": types, "cost_curve": curve}

@@ -1,6 +1,7 @@
 """The prompts that `forerun bench` sends: built-in ones, or those in a file."""
 
 import json
+import re
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -54,7 +55,11 @@ def read_prompts(path: Path) -> list[Prompt]:
     lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if not lines:
         raise ArgumentError(f"{path} has no prompts. Put one on each line.")
-    if path.suffix.lower() in (".jsonl", ".json") or lines[0][1].startswith("{"):
+    if path.suffix.lower() in (".csv", ".tsv") or re.match(r'\[\s*([{"]|$)', lines[0][1]):
+        raise ArgumentError(
+            f"{path} is a table or a JSON array. Put one prompt on each line, as text or as a JSON object."
+        )
+    if path.suffix.lower() in (".jsonl", ".json") or re.match(r'\{\s*"', lines[0][1]):
         return [_from_json(line, f"Line {number} of {path}") for number, line in lines]
     return [Prompt(line) for _, line in lines]
 

@@ -23,7 +23,7 @@ _LAYER = "model.layers.0"
 
 def _taps(settings: Settings, layers: int) -> list[int]:
     key = "eagle_aux_hidden_state_layer_ids"
-    taps = settings.get(key, [2, layers // 2, layers - 3])
+    taps = settings.get(key) or [2, layers // 2, layers - 3]
     if not isinstance(taps, list) or len(taps) != 3 or not all(type(tap) is int and 0 <= tap <= layers for tap in taps):
         raise ModelError(f"it taps the layers {taps!r:.60} ({key}), and needs three from 0 to {layers}.")
     return taps

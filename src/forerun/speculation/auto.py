@@ -8,6 +8,7 @@ against that price, so nothing is drafted where nothing pays.
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from forerun.speculation.calibration import Calibration, Guesses
@@ -19,6 +20,7 @@ from forerun.speculation.text_sources import TextSources
 
 _USUAL_REPLY = 200  # tokens, over which catching up has to pay
 _LONGEST_STREAK = 128  # of passes with a draft, or without: costs are only learnt by comparing the two
+_PROBE_STEPS = 4  # that credit must be left for, once it has paid for reading a text
 _MEMORY = 0.05  # the weight of the latest pass in the speed-up
 
 
@@ -78,7 +80,10 @@ class Auto(Drafter):
                 ready, key=lambda model: self._surplus(model, price, len(drafting)), default=None
             )
         growing, sent = drafting, rows
-        while growing and sent < 2 * max(self._costs.most_rows, rows) + 2:
+        # The cost curve is trusted only a little beyond the passes that it has seen.
+        while growing and (
+            sent < 2 * max(self._costs.most_rows, rows) + 2 or len(growing[0].links) < requests[0].n_min
+        ):
             growing = self._grow(growing, price, self._row_price(price, sent))
             sent += len(growing)
         for model, followers in reading.items():
@@ -111,9 +116,8 @@ class Auto(Drafter):
             self._calibration(request, None).learn(link.guesses, truth)
             if plan.asked and link.model_guess:
                 self._calibration(request, plan.asked).learn({**link.guesses, "model": link.model_guess}, truth)
-                self._ledgers[plan.asked].record_outcome(
-                    link.free_chance, (link.token == truth) - (link.free_token == truth)
-                )
+                gain = (link.token == truth) - (link.free_token == truth) if len(plan.links) >= request.n_min else 0
+                self._ledgers[plan.asked].record_outcome(link.free_chance, gain, missed=link.model_guess[0] != truth)
             if link.token != truth:
                 break
 
@@ -133,7 +137,9 @@ class Auto(Drafter):
         reading = ledger.row_cost * backlog * (backlog > SHORT_BACKLOG)
         rounds = min(request.room, _USUAL_REPLY) * self._time / self._tokens / 2  # of which half need the model
         pays = price * reading < rounds * self._surplus(model, price, sharers)
-        affordable = ledger.credit >= ledger.step_cost + reading * (not pays)
+        affordable = ledger.credit >= (
+            ledger.step_cost if pays or not reading else reading + _PROBE_STEPS * ledger.step_cost
+        )
         plan.probing |= affordable and request.limit > 0 and request.room > SHORT_BACKLOG
         return pays or plan.probing or not reading
 
@@ -144,7 +150,8 @@ class Auto(Drafter):
         modelled: dict[_Plan, tuple[int, float]] = {}
         for model in self._ledgers:
             chances = {plan: free[plan][1] for plan in plans if plan.model is model}
-            modelled |= self._step(model, self._worth_a_step(model, chances, price, row_price))
+            askers = self._worth_a_step(model, chances, price, row_price)
+            modelled |= self._step(model, {plan: chances[plan] for plan in askers})
         growing = []
         for plan in plans:
             request, (token, chance), guess = plan.round.request, free[plan], modelled.get(plan)
@@ -153,7 +160,7 @@ class Auto(Drafter):
             if token >= 0:
                 plan.links.append(_Link(token, plan.worth * chance, guesses[plan], *free[plan], guess))
                 plan.round.text.append(token)
-                if plan.worth > row_price and len(plan.links) < request.limit:
+                if (plan.worth > row_price or len(plan.links) < request.n_min) and len(plan.links) < request.limit:
                     growing.append(plan)
         return growing
 
@@ -165,13 +172,19 @@ class Auto(Drafter):
             better = plan.worth * (chance + ledger.gain(chance))
             benefits[plan] = ledger.token_value(price / len(chances)) * (better - max(row_price, plan.worth * chance))
         askers = [plan for plan, benefit in benefits.items() if benefit > price * ledger.row_cost]
-        if sum(benefits[plan] for plan in askers) > price * ledger.step_cost:
-            return askers
-        probes = [plan for plan in chances if plan.probing and not plan.links]
-        ledger.credit -= ledger.step_cost * bool(probes)
+        # Steps that were begun are lost unless the draft becomes long enough to be sent.
+        begun = [
+            plan
+            for plan in chances
+            if plan.links and plan.links[0].model_guess and len(plan.links) < plan.round.request.n_min
+        ]
+        if begun or sum(benefits[plan] for plan in askers) > price * ledger.step_cost:
+            return list(dict.fromkeys(askers + begun))
+        if probes := [plan for plan in chances if plan.probing and not plan.links]:
+            ledger.pay_for_probe(ledger.step_cost)
         return probes
 
-    def _step(self, model: ModelDrafter, plans: Sequence[_Plan]) -> dict[_Plan, tuple[int, float]]:
+    def _step(self, model: ModelDrafter, plans: Mapping[_Plan, float]) -> dict[_Plan, tuple[int, float]]:
         if not plans:
             return {}
         started, guesses = time.perf_counter(), {}
@@ -181,6 +194,8 @@ class Auto(Drafter):
                 guesses[plan] = (token, plan.round.request.sampler.sureness(logits, plan.round.text, token))
             else:
                 plan.model = None
+                if logits is not None:  # the step was paid for, and brought nothing
+                    self._ledgers[model].record_outcome(plans[plan], 0, missed=True)
         if (unit := self._costs.unit_seconds) and any(logits is not None for logits in rows):
             self._ledgers[model].record_step((time.perf_counter() - started) / unit)
             self._spent += self._ledgers[model].step_cost
@@ -199,22 +214,29 @@ class Auto(Drafter):
 
     def _counts(self, plans: Sequence[_Plan], rows: int, price: float) -> dict[_Plan, int]:
         """How many tokens of each plan to send: the likeliest ones, as many as leave the most after paying."""
-        ranked = sorted(((link.worth, plan) for plan in plans for link in plan.links), key=lambda pair: -pair[0])
-        best, best_count, best_worth, worth = -price * self._costs(rows), 0, 0.0, 0.0
-        for count, (link_worth, _) in enumerate(ranked, 1):
-            worth += link_worth
-            if (left := worth - price * self._costs(rows + count)) > best:
-                best, best_count, best_worth = left, count, worth
-        self._streak = max(self._streak, 0) + 1 if best_count else min(self._streak, 0) - 1
-        if ranked and abs(self._streak) > self._longest_streak:
-            best_count, best_worth = (0, 0.0) if best_count else (1, ranked[0][0])
-            self._streak, self._longest_streak = 0, min(2 * self._longest_streak, _LONGEST_STREAK)
-        cost = self._costs(rows + best_count) + self._spent
-        self._tokens += _MEMORY * (1 + best_worth / len(plans) - self._tokens)
+        # A plan's first tokens come as one lot if fewer would be discarded.
+        lots: list[tuple[float, int, _Plan]] = []  # worth for each token, tokens
+        for plan in plans:
+            worths, first = [link.worth for link in plan.links], max(1, plan.round.request.n_min)
+            if len(worths) >= first:
+                lots += [(sum(worths[:first]) / first, first, plan), *((worth, 1, plan) for worth in worths[first:])]
+        lots.sort(key=lambda lot: -lot[0])
+        sent = [rows, *(rows + total for total in accumulate(count for _, count, _ in lots))]
+        won = [0.0, *accumulate(worth * count for worth, count, _ in lots)]
+        taken = max(range(len(sent)), key=lambda index: won[index] - price * self._costs(sent[index]))
+        self._streak = max(self._streak, 0) + 1 if taken else min(self._streak, 0) - 1
+        if lots and abs(self._streak) > self._longest_streak:
+            taken, self._streak, self._longest_streak = (
+                int(not taken),
+                0,
+                min(2 * self._longest_streak, _LONGEST_STREAK),
+            )
+        cost = self._costs(sent[taken]) + self._spent
+        self._tokens += _MEMORY * (1 + won[taken] / len(plans) - self._tokens)
         self._time += _MEMORY * (cost / self._costs(rows) - self._time)
         for ledger in () if self._spent else self._ledgers.values():
             ledger.earn(cost)
         counts = dict.fromkeys(plans, 0)
-        for _, plan in ranked[:best_count]:
-            counts[plan] += 1
+        for _, count, plan in lots[:taken]:
+            counts[plan] += count
         return counts

@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from forerun.errors import ForerunWarning
+from forerun.errors import ArgumentError, ForerunWarning
 from forerun.options import is_whole
 from forerun.speculation.protocol import Drafter, DraftRequest, Verification
+
+_STATES = ("hidden", "hidden_pre_norm")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Chain:
 
     def observe(self, verification: Verification, author: Drafter | None) -> None:
         for drafter, _ in self.links:
-            drafter.observe(verification if drafter is author else verification._replace(drafted=0))
+            drafter.observe(verification if drafter == author else verification._replace(drafted=0))
 
     def release(self, key: Hashable) -> None:
         for drafter, _ in self.links:
@@ -49,7 +51,13 @@ class Guarded(Drafter):
     def __init__(self, drafter: Drafter, vocab_size: int) -> None:
         self._drafter, self._vocab_size, self._failed = drafter, vocab_size, False
         self.default_length = getattr(drafter, "default_length", Drafter.default_length)
-        self.reads = tuple(getattr(drafter, "reads", ()))
+        self.reads, name = getattr(drafter, "reads", ()), type(drafter).__name__
+        if not is_whole(self.default_length) or self.default_length < 0:
+            raise ArgumentError(f"{name}.default_length must be a whole number, not {self.default_length!r:.40}.")
+        if not isinstance(self.reads, tuple | list) or any(output not in _STATES for output in self.reads):
+            raise ArgumentError(
+                f"{name}.reads must be a tuple of {' or '.join(map(repr, _STATES))}, not {self.reads!r:.60}."
+            )
 
     def __hash__(self) -> int:
         return id(self._drafter)

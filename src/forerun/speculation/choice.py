@@ -1,5 +1,6 @@
 """Turns the speculation options into the drafters of one request."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -118,6 +119,15 @@ class Drafters:
             self._warned = True
             warnings.warn("This device cannot speculate, so it generates without.", ForerunWarning, stacklevel=3)
         return None
+
+    def apart(self) -> "Drafters":
+        """The same, but that nothing which these learn reaches those."""
+        twin = copy.copy(self)
+        twin.named = {
+            name: each if isinstance(each, ModelDrafter) else copy.deepcopy(each) for name, each in self.named.items()
+        }
+        twin._autos = {}
+        return twin
 
     def close(self) -> None:
         if isinstance(cache := self.named["ngram-cache"], NgramCache):

@@ -5,18 +5,20 @@ layer below gave for i with token i + k + 1. A row that holds a guess, of either
 the round even if the guess came true, and is made again from the target's own states.
 """
 
-from collections.abc import Collection, Hashable, Sequence
+from array import array
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from forerun.backends.ops import Shortlist
 from forerun.cache.pages import PageTable
 from forerun.checkpoint.types import Floats
 from forerun.runner.runner import Feed, Runner
-from forerun.speculation.model_drafter import ModelDrafter, Round
-from forerun.speculation.protocol import Verification
+from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
+from forerun.speculation.protocol import DraftRequest, Verification
 
-_CATCH_UP_ROWS = 64  # with no draft to make, a layer waits for this many, which then share one read of it
+_MOST_WAITING_ROWS = 4096  # if nobody has them read, they are dropped, and the head goes on without that context
 
 
 @dataclass
@@ -26,20 +28,23 @@ class _Layer:
     confirmed: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class _Sequence:
+    tokens: "array[int]"
+    skipped: int  # the first tokens, for which it has no rows
     layers: list[_Layer]
     guessed: Floats  # the last step's states that were made from guesses
     steps: int = 0
-    open_round: Round | None = None  # one that Ctrl-C leaves open may have left anything half done
+    busy: object = None  # with a round, say; whatever Ctrl-C leaves busy may be half done, and is given up
 
     @property
     def observed(self) -> int:
-        return self.layers[0].confirmed + len(self.layers[0].waiting)
+        return self.skipped + self.layers[0].confirmed + len(self.layers[0].waiting)
 
 
 class HeadDrafter(ModelDrafter):
     trims = True
+    reading_share = 0.2  # such rows only leave keys and values
 
     def __init__(self, layers: Sequence[Runner], special_ids: Collection[int], vocab_size: int, size: float) -> None:
         super().__init__(special_ids, vocab_size, size)
@@ -48,89 +53,99 @@ class HeadDrafter(ModelDrafter):
 
     def observe(self, verification: Verification) -> None:
         key, states = verification.key, verification.rows[self.reads[0]][: verification.kept]
-        if verification.start == 0:
+        sequence = self._sequences.get(key)
+        if sequence and len(sequence.layers[0].waiting) > _MOST_WAITING_ROWS:
+            sequence.busy = True
+        if not sequence or sequence.busy or sequence.observed != verification.start:
             self.release(key)
-            nothing = states[:0].copy()
-            self._sequences[key] = _Sequence([_Layer(layer.new_cache(), nothing) for layer in self._layers], nothing)
-        if sequence := self._sequences.get(key):
-            if sequence.open_round is None and sequence.observed == verification.start:
-                sequence.layers[0].waiting = np.concatenate([sequence.layers[0].waiting, states])
-            else:
-                self.release(key)
+            sequence = self._begin(verification, states[:0].copy())
+        sequence.layers[0].waiting = np.concatenate([sequence.layers[0].waiting, states])
 
     def release(self, key: Hashable) -> None:
         super().release(key)
         if sequence := self._sequences.get(key):
-            sequence.layers[0].confirmed = -len(sequence.layers[0].waiting) - 1  # matches no text, should Ctrl-C come
+            sequence.busy = True
             for layer in sequence.layers:
                 layer.cache.keep(0)
             del self._sequences[key]
 
+    def backlog(self, request: DraftRequest) -> int:
+        sequence = self._sequences.get(request.key)
+        return len(request.tokens) - 1 - (sequence.skipped + sequence.layers[0].confirmed if sequence else 0)
+
     def next_logits(self, rounds: Sequence[Round]) -> list[Floats | None]:
-        by_depth: dict[int, dict[Round, _Sequence]] = {}
-        for each, sequence in self._open(rounds).items():
+        by_depth: dict[int, dict[_Sequence, Round]] = {}
+        for sequence, each in self._open(rounds).items():
             if sequence.steps == each.depth and sequence.observed == len(each.request.tokens) - 1:
-                by_depth.setdefault(min(each.depth, len(self._layers)), {})[each] = sequence
+                by_depth.setdefault(min(each.depth, len(self._layers)), {})[sequence] = each
         logits: dict[Round, Floats] = {}
         for depth, group in by_depth.items():
-            logits |= self._read(group, depth, drafting=True) if depth < len(self._layers) else self._recycle(group)
+            logits |= self._read(group, depth) if depth < len(self._layers) else self._recycle(group)
         return [logits.get(each) for each in rounds]
 
     def finish(self, rounds: Sequence[Round]) -> None:
         sequences = self._open(rounds)
-        for sequence in sequences.values():
+        for sequence in sequences:
             for layer in sequence.layers:
                 layer.cache.keep(layer.confirmed)
         for depth in range(len(self._layers)):
-            behind = {each: s for each, s in sequences.items() if len(s.layers[depth].waiting) > _CATCH_UP_ROWS + depth}
-            self._read(behind, depth, drafting=False)
-        for sequence in sequences.values():
-            sequence.steps, sequence.open_round = 0, None
+            self._read({s: None for s in sequences if len(s.layers[depth].waiting) > SHORT_BACKLOG}, depth)
+        for sequence in sequences:
+            sequence.steps, sequence.busy = 0, None
 
-    def _open(self, rounds: Sequence[Round]) -> dict[Round, _Sequence]:
+    def _begin(self, verification: Verification, nothing: Floats) -> _Sequence:
+        layers = [_Layer(runner.new_cache(), nothing) for runner in self._layers]
+        sequence = self._sequences[verification.key] = _Sequence(
+            verification.tokens, verification.start, layers, nothing
+        )
+        return sequence
+
+    def _open(self, rounds: Sequence[Round]) -> dict[_Sequence, Round]:
         opened = {}
         for each in rounds:
-            sequence = self._sequences.get(each.request.key)
-            if sequence and sequence.open_round in (None, each) and sequence.observed >= 0:
-                sequence.open_round, opened[each] = each, sequence
+            if (sequence := self._sequences.get(each.request.key)) and sequence.busy in (None, each):
+                sequence.busy, opened[sequence] = each, each
         return opened
 
-    def _read(self, sequences: dict[Round, _Sequence], depth: int, drafting: bool) -> dict[Round, Floats]:
-        """One pass of a layer over the states that it has not seen, the last of which may draft."""
+    def _read(self, sequences: Mapping[_Sequence, Round | None], depth: int) -> dict[Round, Floats]:
+        """One pass of a layer over the states that it has not seen. In a round, the last of them drafts."""
         feeds, logits, is_last = {}, {}, depth + 1 == len(self._layers)
-        for each, sequence in sequences.items():
+        for sequence, each in sequences.items():
             layer = sequence.layers[depth]
-            states = np.concatenate([layer.waiting, sequence.guessed]) if drafting and depth else layer.waiting
-            first = layer.confirmed + depth + 1
-            tokens = (each.text if drafting else each.request.tokens)[first : first + len(states)]
-            if 0 < len(tokens) <= layer.cache.reach - layer.confirmed:
+            states = np.concatenate([layer.waiting, sequence.guessed]) if each and depth else layer.waiting
+            first = sequence.skipped + layer.confirmed + depth + 1
+            tokens = (each.text if each else sequence.tokens)[first : first + len(states)]
+            if tokens and layer.cache.reach >= layer.confirmed + len(tokens):
                 layer.cache.reserve(layer.confirmed + len(tokens))
-                wanted = {"logits": int(drafting), "hidden": int(drafting) if is_last else len(tokens)}
-                feeds[each] = Feed(layer.cache, tokens, wanted, 0, states[: len(tokens)], self.shortlist(each))
-        for (each, feed), rows in zip(feeds.items(), self._layers[depth].forward(list(feeds.values())), strict=True):
-            sequence = sequences[each]
+                wanted = {"logits": int(bool(each)), "hidden": int(bool(each)) if is_last else len(tokens)}
+                shortlist = self.shortlist(each) if each else Shortlist()
+                feeds[sequence] = Feed(layer.cache, tokens, wanted, 0, states[: len(tokens)], shortlist)
+        for (sequence, feed), rows in zip(
+            feeds.items(), self._layers[depth].forward(list(feeds.values())), strict=True
+        ):
             layer = sequence.layers[depth]
-            true_rows = min(len(feed.tokens), max(0, len(each.request.tokens) - (layer.confirmed + depth + 1)))
+            first = sequence.skipped + layer.confirmed + depth + 1
+            true_rows = min(len(feed.tokens), max(0, len(sequence.tokens) - first))
             layer.cache.keep(layer.confirmed + len(feed.tokens))
             layer.confirmed, layer.waiting = layer.confirmed + true_rows, layer.waiting[true_rows:]
             if not is_last:
                 above = sequence.layers[depth + 1]
                 above.waiting = np.concatenate([above.waiting, rows["hidden"][:true_rows]])
-            if drafting:
+            if each := sequences[sequence]:
                 sequence.guessed, logits[each] = rows["hidden"][0 if is_last else true_rows :], rows["logits"][0]
                 sequence.steps += 1
         return logits
 
-    def _recycle(self, sequences: dict[Round, _Sequence]) -> dict[Round, Floats]:
+    def _recycle(self, sequences: Mapping[_Sequence, Round]) -> dict[Round, Floats]:
         """One more row of the last layer, from its own state and the latest guess."""
         feeds, logits = {}, {}
-        for each, sequence in sequences.items():
+        for sequence, each in sequences.items():
             if (cache := sequence.layers[-1].cache).reach > cache.length:
                 cache.reserve(cache.length + 1)
                 wanted = {"logits": 1, "hidden": 1}
-                feeds[each] = Feed(cache, each.text[-1:], wanted, 0, sequence.guessed, self.shortlist(each))
-        for (each, feed), rows in zip(feeds.items(), self._layers[-1].forward(list(feeds.values())), strict=True):
+                feeds[sequence] = Feed(cache, each.text[-1:], wanted, 0, sequence.guessed, self.shortlist(each))
+        for (sequence, feed), rows in zip(feeds.items(), self._layers[-1].forward(list(feeds.values())), strict=True):
             feed.cache.keep(feed.cache.length + 1)
-            sequences[each].guessed, logits[each] = rows["hidden"], rows["logits"][0]
-            sequences[each].steps += 1
+            sequence.guessed, logits[sequences[sequence]] = rows["hidden"], rows["logits"][0]
+            sequence.steps += 1
         return logits

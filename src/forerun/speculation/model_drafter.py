@@ -47,6 +47,7 @@ class Round:
 
 class ModelDrafter(Drafter):
     trims = False  # when it is chosen by name
+    reading_share = 1.0  # of its weights, that rows need which draft nothing
 
     def __init__(self, special_ids: Collection[int], vocab_size: int, size: float) -> None:
         self.size = size  # the weights that a step reads, as a share of the target's
@@ -61,9 +62,9 @@ class ModelDrafter(Drafter):
     def finish(self, rounds: Sequence[Round]) -> None:
         """Ends a round, with or without steps, and may read a chunk of what it has fallen behind on."""
 
+    @abstractmethod
     def backlog(self, request: DraftRequest) -> int:
-        """The tokens that it would have to read first, if reading them is dear."""
-        return 0
+        """The tokens that it would have to read first."""
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         rounds = growing = [Round(request, request.tokens[:], self.trims) for request in requests]

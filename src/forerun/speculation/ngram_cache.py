@@ -5,6 +5,7 @@ The rules and the files are those of llama.cpp's `ngram-cache`.
 
 import warnings
 import weakref
+from array import array
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
@@ -46,12 +47,24 @@ class NgramCache(Drafter):
     def __init__(self, static: Path | None, dynamic: Path | None, vocab_size: int) -> None:
         if dynamic and not dynamic.parent.is_dir():
             raise ArgumentError(f"The folder of the n-gram table {dynamic} does not exist. Create it first.")
+        if static and dynamic and static.resolve() == dynamic.resolve():
+            raise ArgumentError(f"{static} is named as both tables, and the dynamic one is rewritten. Name two files.")
         self._static = read_table(static, vocab_size) if static else {}
         self._dynamic = read_table(dynamic, vocab_size) if dynamic and dynamic.exists() else {}
         self._context: Table = {}
-        self._counted: dict[Hashable, int] = {}
+        self._counted: dict[Hashable, tuple[array[int], int]] = {}  # each text, and how much of it
         self._saving = (dynamic and dynamic.resolve(), self._context, vocab_size)
         weakref.finalize(self, _save, *self._saving)  # at exit too
+
+    def __deepcopy__(self, memo: object) -> "NgramCache":
+        """A copy starts from the same files, and never writes to them."""
+        twin = NgramCache(None, None, 0)
+        twin._static, twin._dynamic = self._static, self._dynamic
+        return twin
+
+    @property
+    def has_tables(self) -> bool:
+        return bool(self._static or self._dynamic)
 
     def save(self) -> None:
         _save(*self._saving)
@@ -60,20 +73,21 @@ class NgramCache(Drafter):
         return [self._continuation(request) if request.limit else [] for request in requests]
 
     def release(self, key: Hashable) -> None:
-        self._counted.pop(key, None)
+        if key in self._counted:
+            self._count(key, self._counted[key][0])
+            del self._counted[key]
 
-    def _count(self, request: DraftRequest) -> None:
-        tokens = request.tokens
-        for position in range(self._counted.get(request.key, 0), len(tokens)):
+    def _count(self, key: Hashable, tokens: "array[int]") -> None:
+        for position in range(self._counted.get(key, (tokens, 0))[1], len(tokens)):
             if len(self._context) >= _MAX_CONTEXT_NGRAMS:
                 self.save()
             for n in range(1, min(LONGEST, position) + 1):
                 counts = self._context.setdefault(tuple(tokens[position - n : position]), {})
                 counts[tokens[position]] = counts.get(tokens[position], 0) + 1
-        self._counted[request.key] = len(tokens)
+        self._counted[key] = (tokens, len(tokens))
 
     def _continuation(self, request: DraftRequest) -> list[int]:
-        self._count(request)
+        self._count(request.key, request.tokens)
         window = tuple(request.tokens[-LONGEST:])
         draft: list[int] = []
         while len(draft) < min(request.limit, self.default_length) and (token := self._next(window)) is not None:

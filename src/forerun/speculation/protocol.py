@@ -17,6 +17,7 @@ class DraftRequest(NamedTuple):
     room: int  # tokens that the reply may still have
     p_min: float
     sampler: Sampler  # sample(logits, tokens) draws as the target will, with the same noise
+    n_min: int = 0  # a shorter draft is discarded
     batch_sequences: int = 1  # in this pass
     batch_rows: int = 1  # likewise, before any draft
 
