@@ -137,7 +137,8 @@ def test_recycling_recalls_what_was_usually_expected_after_a_token():
     table = Recycling()
     for favourite in (7, 7, 8):
         table.learn(3, 9 * np.eye(20, dtype=np.float32)[favourite])
-    assert (table.predict(3)[0], table.predict(4)[0]) == (7, -1)
+    table.learn(5, 9 * np.eye(20, dtype=np.float32)[9])
+    assert [table.predict(token)[0] for token in (3, 5, 4)] == [7, 9, 7]
 
 
 def test_every_table_is_bounded(monkeypatch):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from forerun.speculation.calibration import Calibration, Guesses
 from forerun.speculation.costs import PassCosts
-from forerun.speculation.ledger import Ledger
+from forerun.speculation.ledger import UNSURE, Ledger
 from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
 from forerun.speculation.protocol import Drafter, DraftRequest, Verification
 from forerun.speculation.text_sources import TextSources
@@ -67,7 +67,7 @@ class Auto(Drafter):
         plans = [_Plan(Round(request, request.tokens[:], trimmed=True), len(request.tokens)) for request in requests]
         drafting = [plan for plan in plans if plan.round.request.limit]
         sequences, rows, self._spent = requests[0].batch_sequences, requests[0].batch_rows, 0.0
-        price = sequences * max(1, self._tokens / self._time) / self._costs(sequences)  # tokens for a one-row pass
+        price = sequences * self._speed_up / self._costs(sequences)  # tokens for a one-row pass
         reading = {
             model: [plan for plan in plans if self._keeps_up(model, plan, price, len(requests))]
             for model in self._ledgers
@@ -103,6 +103,15 @@ class Auto(Drafter):
         for model in self._ledgers:
             model.release(key)
 
+    @property
+    def _speed_up(self) -> float:
+        return max(1, self._tokens / self._time)
+
+    @property
+    def _token_value(self) -> float:
+        """A token that is right also opens the way to what a whole round leaves over, though on dearer rows."""
+        return float(self._speed_up**0.7)
+
     def _calibration(self, request: DraftRequest, model: ModelDrafter | None) -> Calibration:
         if (kind := (request.sampler.is_greedy, model)) not in self._calibrations:
             self._calibrations[kind] = Calibration(with_model=model is not None)
@@ -124,11 +133,11 @@ class Auto(Drafter):
     def _surplus(self, model: ModelDrafter, price: float, sharers: int) -> float:
         """What a round's first step should bring a request, in tokens, when the free sources know little."""
         ledger, row_price = self._ledgers[model], self._row_price(price, sharers)
-        return ledger.token_value(price / sharers) * (ledger.gain(0) - row_price) - price * ledger.step_cost / sharers
+        return self._token_value * (ledger.gain(UNSURE) - row_price) - price * ledger.step_cost / sharers
 
     def _row_price(self, price: float, rows: int) -> float:
-        """Of one more row. It looks a few ahead, since the curve has steps."""
-        return price * (self._costs(rows + 4) - self._costs(rows)) / 4
+        """Of one more row, alone or with a few others if that is cheaper: the curve has steps."""
+        return price * min((self._costs(rows + more) - self._costs(rows)) / more for more in (1, 2, 4))
 
     def _keeps_up(self, model: ModelDrafter, plan: _Plan, price: float, sharers: int) -> bool:
         """Whether the rounds that are left will repay reading the text. If not, saved-up credit buys a try."""
@@ -140,7 +149,7 @@ class Auto(Drafter):
         affordable = ledger.credit >= (
             ledger.step_cost if pays or not reading else reading + _PROBE_STEPS * ledger.step_cost
         )
-        plan.probing |= affordable and request.limit > 0 and request.room > SHORT_BACKLOG
+        plan.probing |= affordable and request.limit > 0 and request.room > _PROBE_STEPS
         return pays or plan.probing or not reading
 
     def _grow(self, plans: Sequence[_Plan], price: float, row_price: float) -> list[_Plan]:
@@ -170,7 +179,7 @@ class Auto(Drafter):
         ledger, benefits = self._ledgers[model], {}
         for plan, chance in chances.items():
             better = plan.worth * (chance + ledger.gain(chance))
-            benefits[plan] = ledger.token_value(price / len(chances)) * (better - max(row_price, plan.worth * chance))
+            benefits[plan] = self._token_value * (better - max(row_price, plan.worth * chance))
         askers = [plan for plan, benefit in benefits.items() if benefit > price * ledger.row_cost]
         # Steps that were begun are lost unless the draft becomes long enough to be sent.
         begun = [

@@ -2,9 +2,9 @@
 
 from forerun.speculation.model_drafter import ModelDrafter
 
-_LEVELS = 4  # of how sure the free sources are
+UNSURE = 0.125  # the usual chance of a free guess outside copied text
 _HOPED_ACCEPTANCE = 0.6
-_FEW_OUTCOMES, _MANY_OUTCOMES = 6, 60  # what the estimate of a gain is worth when it is a guess, and at most
+_LEAST_EVIDENCE, _MOST_EVIDENCE = 4, 40  # in outcomes where no other source knew anything
 _TELLING_MISSES = 12  # in a row: the text has changed
 _REMEMBERED_TIMES = 16
 _SLOWEST = 4  # times the usual; what takes longer was interrupted
@@ -19,26 +19,21 @@ class Ledger:
         self.step_cost = 1.2 * drafter.size
         self.row_cost = _PRIOR_READING * drafter.size * drafter.reading_share  # of catching up
         self.credit = 0.0
-        self._gains = [_HOPED_ACCEPTANCE * (1 - (level + 0.5) / _LEVELS) ** 2 for level in range(_LEVELS)]
-        self._outcomes = [_FEW_OUTCOMES] * _LEVELS
+        self._acceptance, self._evidence = _HOPED_ACCEPTANCE, float(_LEAST_EVIDENCE)
         self._timed, self._misses = 1, 0
 
     def gain(self, without: float) -> float:
         """By how much a step raises the chance that a token is right, from this chance without it."""
-        return max(0.0, self._gains[_level(without)])
-
-    def token_value(self, price: float) -> float:
-        """A token that is right also opens the way to further steps, and so to what those would leave over."""
-        chance = self.gain(0)
-        return 1 + min(1, max(0, chance - price * self.step_cost) / (1.01 - chance))
+        return max(0.0, self._acceptance) * _room(without)
 
     def record_outcome(self, without: float, gain: int, *, missed: bool) -> None:
         self._misses = self._misses + 1 if missed else 0
         if self._misses >= _TELLING_MISSES:
-            self._outcomes = [_FEW_OUTCOMES - 1] * _LEVELS
-        level = _level(without)
-        self._outcomes[level] = min(self._outcomes[level] + 1, _MANY_OUTCOMES)
-        self._gains[level] += (gain - self._gains[level]) / self._outcomes[level]
+            self._evidence = _LEAST_EVIDENCE
+        # Least squares, with a fading memory.
+        room = _room(without)
+        self._evidence = min(self._evidence + room**2, _MOST_EVIDENCE)
+        self._acceptance += room * (gain - room * self._acceptance) / self._evidence
 
     def record_step(self, cost: float) -> None:
         self._timed = min(self._timed + 1, _REMEMBERED_TIMES)
@@ -53,8 +48,9 @@ class Ledger:
     def pay_for_probe(self, cost: float) -> None:
         """What is known by now is old, so it gives way to what the probe finds."""
         self.credit -= cost
-        self._outcomes = [min(outcomes, _FEW_OUTCOMES) for outcomes in self._outcomes]
+        self._evidence = _LEAST_EVIDENCE
 
 
-def _level(probability: float) -> int:
-    return min(int(probability * _LEVELS), _LEVELS - 1)
+def _room(chance: float) -> float:
+    """How much of its acceptance a model adds to a free guess. The power was fitted on SmolLM2."""
+    return float((1 - chance) ** 1.75)

@@ -16,7 +16,7 @@ from forerun.sampling.sampler import confidence
 from forerun.speculation.protocol import Drafter, DraftRequest
 from forerun.speculation.shortlist import TrimmedVocabulary
 
-SHORT_BACKLOG = 16  # rows that a draft step takes along at little cost
+SHORT_BACKLOG = 40  # rows that a draft step takes along: more than any one round of auto can add
 
 
 @dataclass(eq=False)
