@@ -114,6 +114,7 @@ void bind_program(nb::module_& m) {
       .def("add_output", &Program::add_output)
       .def("finish", &Program::finish)
       .def("copy_page", &Program::copy_page)
+      .def("copy_state", &Program::copy_state)
       .def("run", [](Program& self, const std::vector<Segment>& segments, const Array<const float>& input,
                      const std::vector<Array<float>>& arrays) {
         std::vector<std::span<float>> outputs;

@@ -76,6 +76,11 @@ void Program::copy_page(int from, int to) {
   std::copy_n(cache_.data() + from * page_bytes_, page_bytes_, cache_.data() + to * page_bytes_);
 }
 
+void Program::copy_state(int from, int to) {
+  require(std::min(from, to) >= 0 && std::max(from, to) < state_slots_ && from != to, "a state is out of range");
+  std::copy_n(states_.data() + from * state_bytes_, state_bytes_, states_.data() + to * state_bytes_);
+}
+
 void Program::assign_slots() {
   std::vector<size_t> last_use(values_.size());
   for (size_t i = 0; i < operations_.size(); ++i) {

@@ -91,6 +91,7 @@ class Program {
   void run(const std::vector<Segment>& segments, std::span<const float> input,
            const std::vector<std::span<float>>& outputs);
   void copy_page(int from, int to);
+  void copy_state(int from, int to);
 
  private:
   void assign_slots();

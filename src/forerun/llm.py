@@ -8,6 +8,7 @@ from typing import Self, TypeAlias, Unpack, cast
 import numpy as np
 
 from forerun.backends.ops import Progress
+from forerun.cache.budget import Budget
 from forerun.checkpoint.types import Floats
 from forerun.engine.engine import Engine
 from forerun.engine.generation import Generation
@@ -54,7 +55,8 @@ class LLM:
         self._tokenizer = target.tokenizer
         self._template = ChatTemplate(target.tokenizer, target.checkpoint.name)
         self._defaults = {**target.sampling_defaults(), **subset(SpeculationOptions, settings)}
-        loaded = [LoadedModel(blueprint, backend, kv_type, plan) for blueprint in blueprints]
+        self._budget = Budget(plan.cache_bytes if settings["cache_ram"] is None else settings["cache_ram"] << 20)
+        loaded = [LoadedModel(blueprint, backend, kv_type, plan, self._budget) for blueprint in blueprints]
         engine = Engine(loaded[0], batch_size)
         named = ngrams | model_drafters(blueprints, loaded, batch_size)
         drafters = Drafters(named, engine.costs, target.head_finding, self._vocab_size, backend.can_speculate)

@@ -184,6 +184,10 @@ class LoadOptions(TypedDict, total=False):
         _whole("-c --ctx-size", "Tokens of prompt plus reply; by default the model's, if it fits.", 2, unset=0),
     ]
     batch_size: Annotated[int | None, _whole("-b --batch-size", "Prompt tokens in one pass.", 1, default=256)]
+    cache_ram: Annotated[
+        int | None,
+        _whole("--cache-ram -cram", "MiB for the prompt cache, or 0 for none; by default up to 4096.", 0, unset=-1),
+    ]
     kv_type: Annotated[str | None, _choice("--kv-type", "Type of the KV cache.", ("f16", "f32"), "f16")]
 
 

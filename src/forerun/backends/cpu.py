@@ -112,6 +112,9 @@ class CpuProgram:
     def copy_page(self, source: int, destination: int) -> None:
         self._program.copy_page(source, destination)
 
+    def copy_state(self, source: int, destination: int) -> None:
+        self._program.copy_state(source, destination)
+
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         outputs = {
             name: np.empty((sum(segment.wanted.get(name, 0) for segment in segments), width), np.float32)

@@ -199,6 +199,9 @@ class EagerProgram:
             (call, destination): rows.clone() for (call, page), rows in self._slots.items() if page == source
         }
 
+    def copy_state(self, source: int, destination: int) -> None:
+        self._states |= {(call, destination): kept for (call, slot), kept in self._states.items() if slot == source}
+
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         outputs = self._network.forward(_Step(segments, self._weight, self._slots, self._states, self._kv_dtype))
         return {name: rows.data.numpy() for name, rows in outputs.items()}

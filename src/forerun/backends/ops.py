@@ -162,6 +162,8 @@ class Program(Protocol):
 
     def copy_page(self, source: int, destination: int) -> None: ...
 
+    def copy_state(self, source: int, destination: int) -> None: ...
+
 
 class Backend(Protocol):
     @property

@@ -1,6 +1,7 @@
 """Which KV pages and which recurrent state each sequence holds. Integers only: the back end owns the memory."""
 
 from collections import deque
+from collections.abc import Callable
 
 from forerun.backends.ops import PAGE_TOKENS
 
@@ -16,6 +17,9 @@ class PagePool:
         self.free = list(reversed(range(size)))
         self.free_states = list(reversed(range(states)))
         self.abandoned: deque[PageTable] = deque()  # any thread may add to it, even in the middle of a step
+        # A prompt cache gives one back when asked, and says whether it could.
+        self.evict_page: Callable[[], bool] = lambda: False
+        self.evict_state: Callable[[], bool] = lambda: False
 
     def reclaim(self) -> None:
         while self.abandoned:
@@ -32,24 +36,30 @@ class PageTable:
     def __init__(self, pool: PagePool) -> None:
         self._pool, self._free = pool, pool.free
         self.pages: list[int] = []
+        self.shared = 0  # the first pages belong to the prompt cache, and are only read
         self.length = 0
         self.state: int | None = None
         self.settled = 0  # tokens that the state cannot take back
 
-    @property
-    def reach(self) -> int:
-        """The most slots that reserve() could give now."""
-        if self._pool.recurrent and self.state is None and not self._pool.free_states:
+    def reach(self, slots: int) -> int:
+        """How many of these slots reserve() can give. The prompt cache makes way for them."""
+        pool = self._pool
+        if pool.recurrent and self.state is None and not (pool.free_states or pool.evict_state()):
             return 0
-        return (len(self.pages) + len(self._free)) * PAGE_TOKENS
+        while len(self.pages) + len(self._free) < pages_for(slots) and pool.evict_page():
+            pass
+        return min(slots, (len(self.pages) + len(self._free)) * PAGE_TOKENS)
+
+    def fits(self, slots: int) -> bool:
+        return self.reach(slots) == slots
 
     def reserve(self, slots: int) -> None:
-        missing = pages_for(slots) - len(self.pages)
-        assert slots <= self.reach
+        missing, fits = pages_for(slots) - len(self.pages), self.fits(slots)
+        assert fits
+        if slots and self._pool.recurrent and self.state is None:
+            self.state = self._pool.free_states[-1]
+            del self._pool.free_states[-1]
         if missing > 0:
-            if self._pool.recurrent and self.state is None:
-                self.state = self._pool.free_states[-1]
-                del self._pool.free_states[-1]
             self.pages += self._free[: -missing - 1 : -1]
             del self._free[-missing:]
 
@@ -58,11 +68,12 @@ class PageTable:
 
         A state that has settled on more tokens than that keeps none, and they are computed again.
         """
-        length = length if length >= self.settled else 0
+        length = length if length >= max(self.settled, self.shared * PAGE_TOKENS) else 0
         count = pages_for(length)
         assert count <= len(self.pages)
-        self.length = length
-        self._free += self.pages[count:][::-1]
+        first_own = max(count, self.shared)
+        self.length, self.shared = length, self.shared if length else 0
+        self._free += self.pages[first_own:][::-1]
         del self.pages[count:]
         if length == 0 and self.state is not None:
             self._pool.free_states += [self.state]

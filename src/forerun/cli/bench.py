@@ -38,7 +38,7 @@ def _print(report: Mapping[str, Any]) -> None:
 
 
 @with_options(SamplingOptions, only=definitions(SamplingOptions).keys() - {"logprobs"})
-@with_options(ModelOptions)
+@with_options(ModelOptions, only=definitions(ModelOptions).keys() - {"cache_ram"})
 def bench(
     model: ModelArgument,
     prompt: Annotated[list[str] | None, typer.Option("-p", "--prompt", help="A prompt to send; repeatable.")] = None,
@@ -68,7 +68,7 @@ def bench(
     if not all(text.strip() for text in prompt or ()):
         raise ArgumentError("A prompt (-p) is empty.")
     given = [*map(Prompt, prompt or ()), *(read_prompts(file) if file else ())]
-    llm = LLM(model, **subset(ModelOptions, options))
+    llm = LLM(model, **subset(ModelOptions, options | {"cache_ram": 0}))  # or only the first type would read each prompt
     with progress("Comparing") as on_progress:
         report = compare(
             llm, first_of_each_category(given or BUILT_IN, count), kinds, subset(CallOptions, options), on_progress

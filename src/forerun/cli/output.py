@@ -52,14 +52,14 @@ def _tokens(count: int, per_second: float) -> str:
 def summary(completion: Completion, ctx_size: int) -> str:
     timings = completion.timings
     parts = [
-        f"prompt: {_tokens(timings.prompt_n, timings.prompt_per_second)}",
+        f"prompt: {_tokens(timings.prompt_n, timings.prompt_per_second)}" + f" after {timings.cache_n} cached" * bool(timings.cache_n),
         f"reply: {_tokens(timings.predicted_n, timings.predicted_per_second)}",
     ]
     if timings.draft_n:
         share = timings.draft_n_accepted / timings.draft_n
         parts.append(f"drafts: {timings.draft_n_accepted} of {timings.draft_n} accepted ({share:.0%})")
     if completion.finish_reason == "length":
-        full = timings.prompt_n + timings.predicted_n >= ctx_size
+        full = timings.cache_n + timings.prompt_n + timings.predicted_n >= ctx_size
         parts.append("cut off: the context is full (raise -c)" if full else "cut off at the limit of -n")
     if completion.finish_reason == "cancelled":
         parts.append("stopped")

@@ -15,7 +15,7 @@ from forerun.options import LoadOptions, definitions
 from forerun.textfile import read_text
 
 
-@with_options(LoadOptions, only=definitions(LoadOptions).keys() - {"ctx_size"})
+@with_options(LoadOptions, only=definitions(LoadOptions).keys() - {"ctx_size", "cache_ram"})
 def perplexity(
     model: ModelArgument,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The text to score.")],

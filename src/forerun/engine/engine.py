@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from forerun.backends.ops import UNDO_TOKENS
 from forerun.cache.pages import PageTable
 from forerun.checkpoint.types import Floats
 from forerun.engine.request import Request
@@ -25,10 +26,12 @@ class _Draft(NamedTuple):
     author: Drafter | None
 
 
-def _feed(request: Request, count: int, draft: Sequence[int]) -> Feed:
+def _feed(request: Request, count: int, draft: Sequence[int], lookahead: int) -> Feed:
     tokens = [*request.tokens[request.cache.length : request.cache.length + count], *draft]
     wanted = dict.fromkeys(request.speculation.reads if request.speculation else (), len(tokens))
-    return Feed(request.cache, tokens, wanted | {"logits": request.logit_rows(count) + len(draft)}, undo=len(draft))
+    # A snapshot can resume at any token that its state can take back.
+    undo = UNDO_TOKENS if request.cache.length + count in request.stops else len(draft) + max(0, lookahead - 1)
+    return Feed(request.cache, tokens, wanted | {"logits": request.logit_rows(count) + len(draft)}, undo)
 
 
 class Engine:
@@ -89,7 +92,7 @@ class Engine:
         self._refresh()
         work = self._schedule()
         drafts = self._draft(work)
-        feeds = [_feed(request, count, drafts[request].tokens) for request, count in work]
+        feeds = [_feed(request, count, drafts[request].tokens, self.model.lookahead) for request, count in work]
         for (request, count), feed, rows in zip(work, feeds, self._forward(feeds), strict=True):
             start, (draft, author) = request.cache.length, drafts[request]
             try:
@@ -99,7 +102,12 @@ class Engine:
             except BaseException:  # Ctrl-C, with a token half recorded
                 request.recover()
                 raise
-            if request.speculation and not request.done:
+            if request.error:
+                continue
+            if request.cached:
+                snapshot = request.cache.length in request.stops
+                self.model.backbone.prompts.remember(request.cache, request.tokens, snapshot=snapshot)
+            if request.speculation:
                 kept = request.cache.length - start
                 verification = Verification(request, request.tokens, start, feed.tokens, kept, len(draft), rows)
                 request.speculation.observe(verification, author)
@@ -107,7 +115,7 @@ class Engine:
 
     def _forward(self, feeds: Sequence[Feed]) -> list[dict[str, Floats]]:
         started, results = time.perf_counter(), self.model.backbone.forward(feeds)
-        if feeds and all(len(feed.tokens) == 1 + feed.undo == feed.wanted["logits"] for feed in feeds):
+        if feeds and all(len(feed.tokens) == feed.wanted["logits"] for feed in feeds):
             self.costs.record(sum(len(feed.tokens) for feed in feeds), time.perf_counter() - started)
         else:
             self.costs.interrupt()
@@ -118,7 +126,7 @@ class Engine:
         for request in self._running:
             if request.cache.length < request.cache.settled:  # Ctrl-C came between a pass and its commit
                 request.cache.keep(0)
-        work = schedule(self._running, self._batch_size)
+        work = schedule(self._running, self._batch_size, self._admit)
         for request in self._running:
             if request.speculation and not request.cache.pages:  # preempted: its drafter's pages are needed too
                 request.speculation.release(request)
@@ -127,6 +135,14 @@ class Engine:
                 "The caches from llm.model leave no room for this request. Drop some of them."
             )
         return work
+
+    def _admit(self, request: Request, room: int) -> bool:
+        runner = self.model.backbone
+        if not (request.cached and runner.prompts.enabled):
+            return request.cache.fits(room)
+        if admitted := runner.prompts.recall(request.cache, request.tokens, request.reusable(), room):
+            request.resumed(runner.prompts.known(request.tokens), runner.pool.recurrent)
+        return admitted
 
     def _draft(self, work: Sequence[tuple[Request, int]]) -> dict[Request, _Draft]:
         """One call for each chain of drafters. Reserves the slots of the drafts that it returns."""
@@ -138,7 +154,7 @@ class Engine:
                 asked[request.speculation][request] = question
         for chain, questions in asked.items():
             for request, (draft, author) in zip(questions, chain.draft(list(questions.values())), strict=True):
-                if len(draft := draft[: request.cache.reach - request.length]) >= chain.n_min:
+                if len(draft := draft[: request.cache.reach(request.length + len(draft)) - request.length]) >= chain.n_min:
                     request.cache.reserve(request.length + len(draft))
                     drafts[request] = _Draft(draft, author)
         return drafts
@@ -146,6 +162,8 @@ class Engine:
     def _refresh(self) -> None:
         """Retires the requests that are done, and gives their places to waiting ones."""
         for request in [request for request in self._running if request.done]:
+            if request.cached and not request.error:
+                self.model.backbone.prompts.retire(request.cache, request.tokens)
             request.cache.keep(0)
             if request.speculation:
                 request.speculation.release(request)

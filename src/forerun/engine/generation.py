@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from forerun.backends.ops import UNDO_TOKENS
 from forerun.cache.pages import PageTable
 from forerun.checkpoint.types import Floats
 from forerun.engine.request import Request
@@ -13,8 +14,13 @@ from forerun.speculation.protocol import DraftRequest
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
 
+_SNAPSHOT_EVERY = 2048
+_SHORTEST_GAP = 32  # between snapshots; reading fewer tokens again costs less than one more pass
+
 
 class Generation(Request):
+    cached = True
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -41,7 +47,7 @@ class Generation(Request):
         self._alternatives: int | None = options["logprobs"]
         self._drop_first_space = starts_text and tokenizer.pads_first_word
         self._prompt_seconds = self._reply_seconds = 0.0
-        self._prompt_read = self._drafted = self._accepted = 0
+        self._reused = self._prompt_read = self._drafted = self._accepted = 0
         self._logprobs: list[TokenLogprobs] = []
         self.from_draft: list[bool] = []
         self.pieces: list[str] = []  # the text that each token released; a token counts once it is here
@@ -54,6 +60,26 @@ class Generation(Request):
         for length in range(self.prompt_length + 1, self.length + 1):
             self._text_of_last(length)
         self.finished = self._finish_reason() is not None
+
+    def reusable(self) -> int:
+        return self.length - 1
+
+    def resumed(self, known: int, recurrent: bool) -> None:
+        if not self.pieces:
+            self._reused = self._prompt_read = self.cache.length
+        if recurrent:
+            self.stops = self._snapshot_places(known)
+
+    def _snapshot_places(self, known: int) -> list[int]:
+        """Where later prompts are likely to leave this one: as others have, between turns, or at its end."""
+        end = self.length
+        turns = [position for position, token in enumerate(self.tokens, 1) if token in self._tokenizer.end_ids]
+        places, last = [], self.cache.length
+        for place in sorted({known, *turns[:1], *turns[-2:], *range(_SNAPSHOT_EVERY, end, _SNAPSHOT_EVERY)}):
+            # The snapshot at the end also covers the tokens just before it.
+            if last + _SHORTEST_GAP <= place < end - UNDO_TOKENS + 1:
+                places.append(last := place)
+        return [*places, end]
 
     def draft_request(self, most: int, batch: tuple[int, int]) -> DraftRequest | None:
         # A round ends with one token of the target's own, which needs room too.
@@ -124,12 +150,13 @@ class Generation(Request):
             token_ids=self.tokens[self.prompt_length : self.prompt_length + count].tolist(),
             finish_reason=(self._finish_reason() if finished else None) or "cancelled",
             timings=Timings(
-                prompt_n=self.prompt_length if finished else self._prompt_read,
+                prompt_n=(self.prompt_length if finished else self._prompt_read) - self._reused,
                 prompt_ms=1000 * self._prompt_seconds,
                 predicted_n=count,
                 predicted_ms=1000 * self._reply_seconds,
                 draft_n=self._drafted,
                 draft_n_accepted=self._accepted,
+                cache_n=self._reused,
             ),
             logprobs=None if self._alternatives is None else self._logprobs[:count],
         )

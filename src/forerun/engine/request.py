@@ -15,11 +15,13 @@ class Request(ABC):
     """Between steps, cache.length < len(tokens) until it is done: what is not cached is fed next."""
 
     speculation: Chain | None = None
+    cached = False  # whether it uses the prompt cache
 
     def __init__(self, prompt: Sequence[int], cache: PageTable) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
         self.cache = cache
+        self.stops: list[int] = []  # where a recurrent state is worth a snapshot, in order
         self.finished = False
         self.cancelled = False  # any thread may set this
         self.error: ForerunError | None = None
@@ -31,6 +33,17 @@ class Request(ABC):
     @property
     def length(self) -> int:
         return len(self.tokens)
+
+    @property
+    def next_stop(self) -> int:
+        return next((stop for stop in self.stops if stop > self.cache.length), self.length)
+
+    def reusable(self) -> int:
+        """How many of its tokens may come from the prompt cache: none whose logits it needs."""
+        return 0
+
+    def resumed(self, known: int, recurrent: bool) -> None:  # noqa: B027
+        """Follows a look-up in the prompt cache, which had the keys and values of `known` tokens."""
 
     def draft_request(self, most: int, batch: tuple[int, int]) -> DraftRequest | None:
         """What to ask the drafter in this step, if anything. `batch` has its sequences and its rows."""

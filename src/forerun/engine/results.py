@@ -10,13 +10,13 @@ FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
 class Timings:
     """llama.cpp's fields. Times are those of the steps that the request took part in."""
 
-    prompt_n: int
+    prompt_n: int  # tokens that were computed
     prompt_ms: float  # up to the first token of the reply
     predicted_n: int
     predicted_ms: float  # from the first token to the last, so it covers predicted_n - 1 tokens
     draft_n: int
     draft_n_accepted: int
-    cache_n: int = 0
+    cache_n: int = 0  # those before them, which came from the prompt cache
 
     @property
     def prompt_per_second(self) -> float:

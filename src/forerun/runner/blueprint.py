@@ -120,8 +120,15 @@ class Blueprint:
         """Of recurrent state, for each sequence."""
         return sum(mixer.state_bytes for mixer in self.network.mixers)
 
-    def kv_bytes_per_token(self, kv_type: str) -> int:
-        mixers = [*self.network.mixers, *(layer.mixer for layer in self._head_layers)]
+    @property
+    def lookahead(self) -> int:
+        """How many later tokens a row of its deepest head depends on."""
+        return max(len(self.head), self.eagle3 is not None)
+
+    def kv_bytes_per_token(self, kv_type: str, network: Decoder | MtpLayer | Eagle3 | None = None) -> int:
+        """Of one of its networks, or of all."""
+        networks = [network] if network else [self.network, *self._head_layers]
+        mixers = (mixer for each in networks for mixer in (each.mixers if isinstance(each, Decoder) else [each.mixer]))
         return sum(mixer.cached_values for mixer in mixers) * {"f16": 2, "f32": 4}[kv_type]
 
     def sampling_defaults(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from forerun.runner.runner import Runner
 
 
 def need_room(table: PageTable, length: int) -> None:
-    if table.reach < length:
+    if not table.fits(length):
         raise NotEnoughMemoryError(
             "The model's caches are full. Drop some of those from new_caches() and new_mtp_caches(), "
             "or let running requests finish."

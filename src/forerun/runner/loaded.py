@@ -2,9 +2,13 @@
 
 import threading
 
-from forerun.backends.ops import Backend
+from forerun.backends.ops import PAGE_TOKENS, Backend, Network
+from forerun.cache.budget import Budget
+from forerun.cache.prompts import CacheSizes
+from forerun.models.decoder import Decoder
+from forerun.models.mtp import MtpLayer
 from forerun.errors import NotEnoughMemoryError
-from forerun.models.eagle3 import Tapped
+from forerun.models.eagle3 import Eagle3, Tapped
 from forerun.runner.blueprint import Blueprint
 from forerun.runner.memory import MemoryPlan
 from forerun.runner.runner import Runner
@@ -12,16 +16,20 @@ from forerun.system import format_bytes
 
 
 class LoadedModel:
-    def __init__(self, blueprint: Blueprint, backend: Backend, kv_type: str, plan: MemoryPlan) -> None:
+    def __init__(self, blueprint: Blueprint, backend: Backend, kv_type: str, plan: MemoryPlan, budget: Budget) -> None:
         self.config, self.ctx_size, self.head_finding = blueprint.network.config, plan.ctx_size, blueprint.head_finding
         self.lock = threading.RLock()  # over the pools, for a whole step
+        self.lookahead, eagle3 = blueprint.lookahead, blueprint.eagle3
+
+        def load(network: Network, sized_as: Decoder | MtpLayer | Eagle3, state_bytes: int = 0) -> Runner:
+            page_bytes = PAGE_TOKENS * blueprint.kv_bytes_per_token(kv_type, sized_as)
+            sizes = CacheSizes(budget, page_bytes, state_bytes, self.lookahead)
+            return Runner(network, backend, kv_type, plan.pages, plan.states if state_bytes else 0, sizes)
+
         try:
-            states, eagle3 = plan.states if blueprint.state_bytes else 0, blueprint.eagle3
-            self.backbone = Runner(
-                Tapped(eagle3) if eagle3 else blueprint.network, backend, kv_type, plan.pages, states
-            )
-            self.eagle3 = Runner(eagle3, backend, kv_type, plan.pages) if eagle3 else None
-            self.head = [Runner(layer, backend, kv_type, plan.pages) for layer in blueprint.head]
+            self.backbone = load(Tapped(eagle3) if eagle3 else blueprint.network, blueprint.network, blueprint.state_bytes)
+            self.eagle3 = load(eagle3, eagle3) if eagle3 else None
+            self.head = [load(layer, layer) for layer in blueprint.head]
         except MemoryError:
             raise NotEnoughMemoryError(
                 f"The system refused memory for {blueprint.checkpoint.name}, whose weights take "

@@ -15,6 +15,7 @@ _SMALLEST_DEFAULT_CONTEXT = 512
 _POOL_CONTEXTS = 32  # full contexts that the pool may hold; pages take memory only once used
 _POOL_SHARE = 0.8  # of what the weights leave, unless the user asks for a context that needs more
 _STATE_SHARE = 0.25  # likewise, for the recurrent states of sequences after the first
+_CACHE_SHARE, _MOST_CACHE_BYTES = 0.25, 4 << 30  # it lives in the pool, and makes way for requests
 _MAX_STATES = 64  # they too take memory only once used
 
 
@@ -23,6 +24,7 @@ class MemoryPlan:
     ctx_size: int
     pages: int
     states: int
+    cache_bytes: int = _MOST_CACHE_BYTES  # the prompt cache's limit, unless the user sets one
 
 
 def plan_memory(models: Sequence[Blueprint], kv_type: str, ctx_size: int | None, available: int) -> MemoryPlan:
@@ -54,4 +56,5 @@ def plan_memory(models: Sequence[Blueprint], kv_type: str, ctx_size: int | None,
             stacklevel=3,
         )
     pages = max(pages, min(pool, _POOL_CONTEXTS * pages))
-    return MemoryPlan(context, pages, 1 + min(more_states, (left - pages * page_bytes) // max(1, state_bytes)))
+    states = 1 + min(more_states, (left - pages * page_bytes) // max(1, state_bytes))
+    return MemoryPlan(context, pages, states, min(_MOST_CACHE_BYTES, int(left * _CACHE_SHARE)))

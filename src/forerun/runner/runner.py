@@ -7,6 +7,7 @@ from typing import NamedTuple
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.ops import UNDO_TOKENS, Backend, Network, Recurrence, Segment, Shortlist
 from forerun.cache.pages import PagePool, PageTable
+from forerun.cache.prompts import CacheSizes, PromptCache
 from forerun.checkpoint.types import Floats
 from forerun.errors import ArgumentError
 from forerun.system import default_threads
@@ -34,10 +35,11 @@ class Feed(NamedTuple):
 
 
 class Runner:
-    def __init__(self, network: Network, backend: Backend, kv_type: str, pages: int, states: int = 0) -> None:
+    def __init__(self, network: Network, backend: Backend, kv_type: str, pages: int, states: int, sizes: CacheSizes) -> None:
         self.pool = PagePool(pages, states)
         self.max_undo = UNDO_TOKENS if states else sys.maxsize
         self._program = backend.load(network, kv_type, pages, states)
+        self.prompts = PromptCache(self.pool, self._program, sizes)
 
     def new_cache(self) -> PageTable:
         return PageTable(self.pool)

@@ -38,7 +38,8 @@ class DraftSimple(ModelDrafter):
 
     def backlog(self, request: DraftRequest) -> int:
         sequence = self._sequences.get(request.key)
-        return len(request.tokens) - (min(sequence.confirmed, sequence.cache.length) if sequence else 0)
+        read = min(sequence.confirmed, sequence.cache.length) if sequence else self._runner.prompts.known(request.tokens)
+        return max(1, len(request.tokens) - read)
 
     def next_logits(self, rounds: Sequence[Round]) -> list[Floats | None]:
         logits: dict[Round, Floats] = {}
@@ -59,6 +60,8 @@ class DraftSimple(ModelDrafter):
     def release(self, key: Hashable) -> None:
         super().release(key)
         if sequence := self._sequences.get(key):
+            if not self._runner.pool.recurrent:
+                self._runner.prompts.retire(sequence.cache, sequence.tokens[: sequence.confirmed])
             sequence.cache.keep(0)
             del self._sequences[key]
 
@@ -67,6 +70,11 @@ class DraftSimple(ModelDrafter):
         if len(each.text) > self._context:
             return False
         sequence = self._sequences.setdefault(each.request.key, _Sequence(self._runner.new_cache()))
+        if not sequence.cache.length:
+            text = each.request.tokens
+            sequence.cache.keep(0)
+            sequence.tokens, sequence.confirmed = text[:], len(text)
+            self._runner.prompts.recall(sequence.cache, text, len(text) - 1)
         sequence.follow(each)
         return max(sequence.tokens[sequence.cache.length :]) < self._vocab_size
 
@@ -76,7 +84,7 @@ class DraftSimple(ModelDrafter):
         for each in rounds:
             sequence = self._sequences[each.request.key]
             cache, length = sequence.cache, len(sequence.tokens)
-            if length <= cache.reach:
+            if cache.fits(length):
                 end = min(length, cache.length + max(2, self._batch_size // len(rounds)))
                 cache.reserve(end)
                 undo = max(0, end - sequence.confirmed + 1)  # as far back as follow() goes

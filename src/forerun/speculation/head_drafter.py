@@ -31,7 +31,7 @@ class _Layer:
 @dataclass(eq=False)
 class _Sequence:
     tokens: "array[int]"
-    skipped: int  # the first tokens, for which it has no rows
+    skipped: int  # the target took these from the prompt cache, which had no rows of the head for them
     layers: list[_Layer]
     guessed: Floats  # the last step's states that were made from guesses
     steps: int = 0
@@ -64,8 +64,11 @@ class HeadDrafter(ModelDrafter):
     def release(self, key: Hashable) -> None:
         super().release(key)
         if sequence := self._sequences.get(key):
-            sequence.busy = True
-            for layer in sequence.layers:
+            whole, sequence.busy = not sequence.busy and not sequence.skipped, True
+            for depth, (runner, layer) in enumerate(zip(self._layers, sequence.layers, strict=True)):
+                if whole and runner.prompts.enabled:
+                    self._read({sequence: None}, depth)
+                    runner.prompts.retire(layer.cache, sequence.tokens)
                 layer.cache.keep(0)
             del self._sequences[key]
 
@@ -94,10 +97,17 @@ class HeadDrafter(ModelDrafter):
             sequence.steps, sequence.busy = 0, None
 
     def _begin(self, verification: Verification, nothing: Floats) -> _Sequence:
+        """The prompt cache counts a row only if the tokens that it looks ahead to match, so no state need be kept."""
+        tokens, start = verification.tokens, verification.start
         layers = [_Layer(runner.new_cache(), nothing) for runner in self._layers]
-        sequence = self._sequences[verification.key] = _Sequence(
-            verification.tokens, verification.start, layers, nothing
-        )
+        sequence = self._sequences[verification.key] = _Sequence(tokens, 0, layers, nothing, busy=True)
+        for runner, layer in zip(self._layers, layers, strict=True):
+            runner.prompts.recall(layer.cache, tokens, start)
+        sequence.skipped = start if any(layer.cache.length < start for layer in layers) else 0
+        for layer in layers:
+            layer.confirmed = start - sequence.skipped
+            layer.cache.keep(layer.confirmed)
+        sequence.busy = None
         return sequence
 
     def _open(self, rounds: Sequence[Round]) -> dict[_Sequence, Round]:
@@ -115,14 +125,12 @@ class HeadDrafter(ModelDrafter):
             states = np.concatenate([layer.waiting, sequence.guessed]) if each and depth else layer.waiting
             first = sequence.skipped + layer.confirmed + depth + 1
             tokens = (each.text if each else sequence.tokens)[first : first + len(states)]
-            if tokens and layer.cache.reach >= layer.confirmed + len(tokens):
+            if tokens and layer.cache.fits(layer.confirmed + len(tokens)):
                 layer.cache.reserve(layer.confirmed + len(tokens))
                 wanted = {"logits": int(bool(each)), "hidden": int(bool(each)) if is_last else len(tokens)}
                 shortlist = self.shortlist(each) if each else Shortlist()
                 feeds[sequence] = Feed(layer.cache, tokens, wanted, 0, states[: len(tokens)], shortlist)
-        for (sequence, feed), rows in zip(
-            feeds.items(), self._layers[depth].forward(list(feeds.values())), strict=True
-        ):
+        for (sequence, feed), rows in zip(feeds.items(), self._layers[depth].forward(list(feeds.values())), strict=True):
             layer = sequence.layers[depth]
             first = sequence.skipped + layer.confirmed + depth + 1
             true_rows = min(len(feed.tokens), max(0, len(sequence.tokens) - first))
@@ -140,7 +148,7 @@ class HeadDrafter(ModelDrafter):
         """One more row of the last layer, from its own state and the latest guess."""
         feeds, logits = {}, {}
         for sequence, each in sequences.items():
-            if (cache := sequence.layers[-1].cache).reach > cache.length:
+            if (cache := sequence.layers[-1].cache).fits(cache.length + 1):
                 cache.reserve(cache.length + 1)
                 wanted = {"logits": 1, "hidden": 1}
                 feeds[sequence] = Feed(cache, each.text[-1:], wanted, 0, sequence.guessed, self.shortlist(each))

@@ -1,0 +1,61 @@
+"""The prompt cache of one network: its pages, and its snapshots if it is recurrent."""
+
+from array import array
+from typing import NamedTuple
+
+from forerun.backends.ops import PAGE_TOKENS, Program
+from forerun.cache.budget import Budget
+from forerun.cache.pages import PagePool, PageTable, pages_for
+from forerun.cache.prefixes import PrefixTree
+from forerun.cache.snapshots import Snapshots
+
+
+class CacheSizes(NamedTuple):
+    budget: Budget
+    page_bytes: int
+    state_bytes: int = 0
+    lookahead: int = 0
+
+
+class PromptCache:
+    def __init__(self, pool: PagePool, program: Program, sizes: CacheSizes) -> None:
+        self._program, self.enabled = program, sizes.budget.limit > 0
+        self._tree = PrefixTree(pool, sizes.page_bytes, sizes.budget, sizes.lookahead)
+        self._snapshots = Snapshots(pool, sizes.state_bytes, sizes.budget, program.copy_state) if pool.recurrent else None
+
+    def known(self, tokens: "array[int]") -> int:
+        """How many of the tokens have their keys and values here."""
+        return self._tree.match(tokens)[1]
+
+    def recall(self, table: PageTable, tokens: "array[int]", most: int, room: int = 0) -> bool:
+        """Fills an empty table with up to `most` tokens. False, and still empty, unless it can then have `room` slots."""
+        pages, rows = self._tree.match(tokens)
+        snapshot, rows = self._snapshots.latest(tokens, min(rows, most)) if self._snapshots else (None, min(rows, most))
+        self._tree.lend(table, pages[: rows // PAGE_TOKENS])
+        if not table.fits(max(room, rows)):
+            table.keep(0)
+            return False
+        if rows % PAGE_TOKENS and not self._tree.holds(pages[rows // PAGE_TOKENS]):  # it had to make way
+            rows -= rows % PAGE_TOKENS
+        table.reserve(rows)
+        if pages_for(rows) > table.shared:
+            self._program.copy_page(pages[table.shared], table.pages[table.shared])
+        if snapshot and not (self._snapshots and rows >= max(1, snapshot.settled) and self._snapshots.restore(snapshot, table)):
+            table.keep(0)
+            return table.fits(room)
+        table.length, table.settled = rows, snapshot.settled if snapshot else 0
+        return True
+
+    def remember(self, table: PageTable, tokens: "array[int]", *, snapshot: bool = False) -> None:
+        """Shares the full pages of a sequence that goes on."""
+        if self.enabled:
+            self._tree.adopt(table, tokens, ended=False)
+            if snapshot and self._snapshots and table.length:
+                self._snapshots.save(table, tokens)
+
+    def retire(self, table: PageTable, tokens: "array[int]") -> None:
+        """Takes all that a sequence has computed, and empties its table."""
+        if self.enabled and table.length >= max(1, table.settled):
+            self.remember(table, tokens, snapshot=True)
+            self._tree.adopt(table, tokens, ended=True)
+        table.keep(0)

@@ -1,0 +1,87 @@
+"""Copies of recurrent states. A hybrid model can resume a text only where it has one."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from forerun.cache.budget import Budget
+from forerun.cache.pages import PagePool, PageTable
+from forerun.cache.prefixes import common_length
+
+_MOST_ALONG_A_TEXT = 8
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """It can resume at any position from `settled` to the end of its tokens."""
+
+    tokens: "array[int]"
+    settled: int
+    slot: int
+    used: int
+
+
+class Snapshots:
+    def __init__(self, pool: PagePool, state_bytes: int, budget: Budget, copy: Callable[[int, int], None]) -> None:
+        self._free, self._state_bytes, self._budget, self._copy = pool.free_states, state_bytes, budget, copy
+        self._held: dict[int, Snapshot] = {}  # by slot
+        pool.evict_state = self.evict
+        budget.stores.add(self)
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._held) * self._state_bytes
+
+    def latest(self, tokens: "array[int]", most: int) -> tuple[Snapshot | None, int]:
+        """The one that resumes these tokens furthest, up to `most`, and where."""
+        places = {each: min(most, length) for each, length in self._along(tokens).items() if each.settled <= most}
+        best = max(places, key=places.__getitem__, default=None)
+        return best, places[best] if best else 0
+
+    def restore(self, snapshot: Snapshot, table: PageTable) -> bool:
+        """False if it had to make way for the table's own state."""
+        if (held := self._held.get(snapshot.slot) is snapshot) and table.state is not None:
+            self._copy(snapshot.slot, table.state)
+        return held
+
+    def save(self, table: PageTable, tokens: "array[int]") -> None:
+        tokens = tokens[: table.length]
+        along = self._along(tokens)
+        if table.state is None or any(length == table.length and each.settled <= table.settled for each, length in along.items()):
+            return
+        if len(along) >= _MOST_ALONG_A_TEXT:
+            self._drop(_most_redundant(list(along)))
+        if self._budget.make_room(self._state_bytes) and (self._free or self.evict()):
+            self._copy(table.state, self._free[-1])
+            snapshot = Snapshot(tokens, table.settled, self._free[-1], self._budget.now())
+            self._held[snapshot.slot] = snapshot
+            del self._free[-1]
+            self._along(tokens)
+
+    def oldest_use(self) -> int | None:
+        return min((snapshot.used for snapshot in self._held.values()), default=None)
+
+    def evict(self) -> bool:
+        """The snapshots along a text age together, and are thinned out rather than dropped from one end."""
+        if (oldest := self.oldest_use()) is not None:
+            self._drop(_most_redundant([snapshot for snapshot in self._held.values() if snapshot.used == oldest]))
+        return oldest is not None
+
+    def _along(self, tokens: "array[int]") -> dict[Snapshot, int]:
+        """Those that can resume these tokens, each with how far. They count as used."""
+        lengths = {snapshot: common_length(snapshot.tokens, tokens) for snapshot in self._held.values()}
+        along, now = {each: length for each, length in lengths.items() if length >= max(1, each.settled)}, self._budget.now()
+        for snapshot in along:
+            snapshot.used = now
+        return along
+
+    def _drop(self, snapshot: Snapshot) -> None:
+        del self._held[snapshot.slot]
+        self._free += [snapshot.slot]
+
+
+def _most_redundant(snapshots: list[Snapshot]) -> Snapshot:
+    """The one whose loss leaves the shortest gap. The last goes last, and the first just before it."""
+    ordered = sorted(snapshots, key=lambda snapshot: snapshot.settled)
+    gaps = {middle: after.settled - before.settled for before, middle, after in zip(ordered, ordered[1:], ordered[2:], strict=False)}
+    return min(gaps, key=gaps.__getitem__, default=ordered[0])
