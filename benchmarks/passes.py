@@ -38,7 +38,7 @@ def random_ids(count: int) -> list[int]:
 def our_turn(model: Path, race: str, threads: int) -> float:
     """Tokens per second through the public API, so Python and sampling count."""
     tokens, repetitions, _ = RACES[race]
-    llm = LLM(model, threads=threads, spec_type="none")
+    llm = LLM(model, threads=threads, spec_type="none", cache_ram=0)
     work: Callable[[], object] = {
         "decode": lambda: llm.generate(random_ids(1), max_tokens=tokens, temperature=0, ignore_eos=True),
         "4-row pass": lambda: llm.logits(random_ids(tokens)),

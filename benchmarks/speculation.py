@@ -134,7 +134,7 @@ def main() -> None:
     options.add_argument("-n", "--tokens", type=int, default=128)
     options.add_argument("-t", "--threads", type=int, default=default_threads())
     arguments = options.parse_args()
-    load = functools.partial(LLM, arguments.model, threads=arguments.threads, ctx_size=4096)
+    load = functools.partial(LLM, arguments.model, threads=arguments.threads, ctx_size=4096, cache_ram=0)
     measured = alone = load(spec_ngram_simple_size_n=3, spec_ngram_simple_size_m=3)
     drafters = {kind: (alone, kind) for kind in ("none", "auto", "ngram-simple", "ngram-mod")}
     if arguments.draft_model:

@@ -49,7 +49,7 @@ class LLM:
         ngrams = ngram_drafters(settings, target.network.config.vocab_size)
         backend = open_backend(settings["device"], settings["threads"])
         kv_type, batch_size = settings["kv_type"], settings["batch_size"]
-        plan = plan_memory(blueprints, kv_type, settings["ctx_size"], available_memory())
+        self._plan = plan = plan_memory(blueprints, kv_type, settings["ctx_size"], available_memory())
 
         self._ctx_size, self._vocab_size = plan.ctx_size, target.network.config.vocab_size
         self._tokenizer = target.tokenizer

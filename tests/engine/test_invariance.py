@@ -7,6 +7,7 @@ import pytest
 import forerun.llm
 from forerun import LLM
 from forerun.runner.memory import MemoryPlan
+from support.pools import assert_nothing_is_lost
 from support.tiny import outcome, random_ids
 
 OPTIONS = {"max_tokens": 70, "temperature": 0.8, "seed": 3, "logprobs": 2, "ignore_eos": True}
@@ -49,7 +50,7 @@ def test_neighbours_in_a_batch_change_nothing(tiny, tiny_gguf, monkeypatch, page
     replies = llm.generate_batch(prompts, **OPTIONS)
     assert [outcome(reply) for reply in replies] == [outcome(alone.generate(prompt, **OPTIONS)) for prompt in prompts]
     assert sum(reply.timings.draft_n_accepted for reply in replies) > 0
-    assert sorted(llm._engine.model.backbone.pool.free) == list(range(pages))
+    assert_nothing_is_lost(llm)
 
 
 def test_r4_threads_that_share_a_model_each_get_their_own_answer(tiny):

@@ -14,13 +14,22 @@ class Sequence:
     length: int
     final_length: int = 0
 
+    @property
+    def next_stop(self):
+        return self.length
 
-def test_decoding_goes_on_while_prompts_share_the_batch():
+
+def admit(item, room):
+    return item.cache.fits(room)
+
+
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
     pool = PagePool(100)
-    first, second, third, decoding = (Sequence(PageTable(pool), length) for length in (30, 500, 9, 20))
+    long, other, short, decoding = (Sequence(PageTable(pool), length) for length in (500, 600, 9, 20))
+    assert schedule([long, other, short], 256, admit) == [(long, 247), (short, 9)]
     decoding.cache.reserve(19)
     decoding.cache.keep(19)
-    assert schedule([first, second, third, decoding], 100) == [(first, 30), (second, 70), (decoding, 1)]
+    assert schedule([long, other, short, decoding], 256, admit) == [(long, 55), (short, 9), (decoding, 1)]
 
 
 @given(
@@ -32,7 +41,7 @@ def test_every_sequence_finishes_and_no_page_is_lost_or_shared(sizes, pages, bat
     pool = PagePool(pages)
     queue = [Sequence(PageTable(pool), prompt, prompt + reply) for prompt, reply in sizes]
     while queue:
-        work = schedule(queue, batch_size)
+        work = schedule(queue, batch_size, admit)
         assert work[0][0] is queue[0]  # the oldest always advances, so this loop ends
         assert sorted(pool.free + [page for item in queue for page in item.cache.pages]) == list(range(pages))
         for item, count in work:

@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from forerun import LLM, ModelError
+from support.pools import assert_nothing_is_lost
 from support.tiny import VOCAB_SIZE, outcome, random_ids
 
 OPTIONS = {"max_tokens": 60, "temperature": 1.5, "seed": 2, "ignore_eos": True}
@@ -29,7 +30,7 @@ def test_work_is_done_only_on_demand_and_closing_cancels_the_rest(tiny):
     assert (stream.result.finish_reason, stream.result.text) == ("cancelled", first)
     next(llm.stream("dropped", **OPTIONS))
     llm.generate("another", max_tokens=1)
-    assert len(llm._engine.model.backbone.pool.free) == llm._engine.model.backbone.pool.size
+    assert_nothing_is_lost(llm)
 
 
 def test_progress_follows_the_prompt_and_another_thread_can_cancel_it(tiny):
@@ -93,7 +94,4 @@ def test_ctrl_c_at_any_call_leaves_the_engine_whole(tiny, variant, head_layers, 
         assert outcome(bystander.result) == expected
     assert count > 300
     llm.generate(prompt, **options)
-    model = llm._engine.model
-    for runner in (model.backbone, *(model.head or [llm._drafters.named["draft-simple"]._runner])):
-        assert sorted(runner.pool.free) == list(range(runner.pool.size))
-        assert sorted(runner.pool.free_states) == list(range(64 * runner.pool.recurrent))
+    assert_nothing_is_lost(llm)

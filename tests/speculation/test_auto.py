@@ -1,17 +1,19 @@
 """The planner, on a simulated clock: each pass takes the time that the test says it does."""
 
+import functools
 import random
 import time
 
 import pytest
 
-from forerun import LLM
+import forerun
 from forerun.runner.runner import Runner
 from forerun.speculation.calibration import Calibration
 from forerun.speculation.costs import PassCosts
 from forerun.speculation.model_drafter import Round
 from support.tiny import random_ids
 
+LLM = functools.partial(forerun.LLM, cache_ram=0)  # each prompt is sent twice
 # No token comes twice, so only a model can guess this text.
 UNGUESSABLE = {"max_tokens": 300, "presence_penalty": 100, "ignore_eos": True}
 REPETITIVE = {"max_tokens": 300, "logit_bias": {5: 99}}

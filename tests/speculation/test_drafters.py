@@ -1,6 +1,7 @@
 import pytest
 
 from forerun import LLM, ArgumentError, ForerunWarning
+from support.pools import assert_nothing_is_lost
 from support.tiny import outcome, random_ids
 
 PROMPT = random_ids(20)
@@ -24,7 +25,7 @@ def test_a_draft_model_reads_each_token_once_and_shares_the_targets_noise(tiny, 
     reply = llm.generate(prompt, max_tokens=41, temperature=1, ignore_eos=True)
     assert reply.timings.draft_n == reply.timings.draft_n_accepted == 30
     assert fed == (prompt + reply.token_ids)[:-2]
-    assert len(model.pool.free) == model.pool.size
+    assert_nothing_is_lost(llm)
 
 
 def test_limits_shorten_or_discard_drafts(tiny):

@@ -10,6 +10,7 @@ from forerun.sampling.sampler import Sampler
 from forerun.speculation import shortlist
 from support.drafting import FEW_TOKENS, record_draft_steps
 from support.heads import HEADED, ReferenceHead
+from support.pools import assert_nothing_is_lost
 from support.tiny import outcome, random_ids
 
 PROMPT = random_ids(20)
@@ -65,7 +66,7 @@ def test_requests_that_wait_or_are_preempted_go_on_drafting(tiny, monkeypatch, p
     replies = llm.generate_batch(prompts, **options)
     assert [outcome(reply) for reply in replies] == [outcome(reply) for reply in plain]
     assert all(reply.timings.draft_n > 60 for reply in replies)
-    assert all(len(runner.pool.free) == pages for runner in llm._engine.model.head)
+    assert_nothing_is_lost(llm)
 
 
 def test_a_hybrid_model_can_draft_for_another_and_loses_nothing_when_rejected(tiny, monkeypatch):

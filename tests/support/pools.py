@@ -1,0 +1,16 @@
+"""Audits who holds a model's pages and states."""
+
+
+def runners(llm):
+    model, drafter = llm._engine.model, llm._drafters.named.get("draft-simple")
+    return [model.backbone, *model.head, *filter(None, [model.eagle3, drafter and drafter._runner])]
+
+
+def assert_nothing_is_lost(llm):
+    """With no request running, each page and state is either free or in the prompt cache, once."""
+    for runner in runners(llm):
+        pool, snapshots = runner.pool, runner.prompts._snapshots
+        assert sorted([*pool.free, *runner.prompts._tree._nodes]) == list(range(pool.size))
+        states = sorted([*pool.free_states, *(snapshots._held if snapshots else ())])
+        assert states == list(range(len(states)))
+        assert len(states) == llm._plan.states * pool.recurrent
