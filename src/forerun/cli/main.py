@@ -19,6 +19,7 @@ from forerun.cli.inspect import inspect
 from forerun.cli.output import note
 from forerun.cli.perplexity import perplexity
 from forerun.cli.run import run
+from forerun.cli.serve import serve
 from forerun.errors import ForerunError
 
 _LLAMA_CPP_FLAGS = {"-m", "--model", "-hf", "-p", "--prompt", "-ngl"}
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, bench, convert, inspect, perplexity):
+for command in (run, serve, bench, convert, inspect, perplexity):
     app.command()(command)
 
 

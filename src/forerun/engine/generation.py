@@ -140,6 +140,9 @@ class Generation(Request):
             return "stop"
         return "length" if self.length == self._max_length else None
 
+    def logprobs(self, start: int, end: int) -> list[TokenLogprobs] | None:
+        return None if self._alternatives is None else self._logprobs[start:end]
+
     def completion(self) -> Completion:
         if self.error:
             raise self.error
@@ -158,5 +161,5 @@ class Generation(Request):
                 draft_n_accepted=self._accepted,
                 cache_n=self._reused,
             ),
-            logprobs=None if self._alternatives is None else self._logprobs[:count],
+            logprobs=self.logprobs(0, count),
         )

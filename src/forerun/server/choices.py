@@ -1,0 +1,98 @@
+"""One sequence of a response, in the words of OpenAI's chat and completions formats."""
+
+from abc import ABC, abstractmethod
+from itertools import accumulate
+from typing import Any
+
+from forerun.engine.generation import Generation
+from forerun.engine.results import TokenLogprobs
+from forerun.engine.scored import ScoredGeneration
+from forerun.text.reasoning import OPEN, ReasoningSplitter
+from forerun.text.tokenizer import Tokenizer
+
+_LOWEST = -9999.0  # JSON has no infinity
+
+
+class Choice(ABC):
+    """Each call of take() gives what is new. Called once at the end, that is all of it."""
+
+    def __init__(self, index: int, request: Generation, tokenizer: Tokenizer) -> None:
+        self.index, self.request, self.tokenizer = index, request, tokenizer
+        self.taken, self.ended = 0, False
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.taken
+
+    def take(self, streaming: bool) -> dict[str, Any] | None:
+        request, start = self.request, self.taken
+        done, end = request.done, len(request.pieces)  # in this order: the worker adds to both
+        if self.ended or (end == start and not done):
+            return None
+        self.taken, self.ended = end, done
+        reason = request.completion().finish_reason if done else None
+        fields = self.describe(request.pieces[start:end], request.logprobs(start, end), start == 0, streaming)
+        return {"index": self.index, **fields, "finish_reason": reason}
+
+    @abstractmethod
+    def describe(self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool) -> dict[str, Any]: ...
+
+    def spelling(self, token: int) -> str:
+        added = self.tokenizer.added.get(token)
+        return added.content if added else self.tokenizer.token_bytes(token).decode(errors="replace")
+
+
+class ChatChoice(Choice):
+    def __init__(self, index: int, request: Generation, tokenizer: Tokenizer) -> None:
+        super().__init__(index, request, tokenizer)
+        ending = "".join(map(self.spelling, request.tokens[-16:]))
+        self._splitter = ReasoningSplitter(opened=ending.rstrip().endswith(OPEN))
+
+    def describe(self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool) -> dict[str, Any]:
+        reasoning, content = self._splitter.push("".join(pieces), last=self.ended)
+        message = {"role": "assistant"} if first else {}
+        message |= {"content": content} if content or first else {}
+        message |= {"reasoning_content": reasoning} if reasoning else {}
+        logprobs = None if scores is None else {"content": list(map(self._scored, scores))}
+        return {"delta" if streaming else "message": message, "logprobs": logprobs}
+
+    def _scored(self, score: TokenLogprobs) -> dict[str, Any]:
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            data = list(self.tokenizer.token_bytes(token))
+            return {"token": self.spelling(token), "logprob": max(_LOWEST, logprob), "bytes": data}
+
+        return entry(score.token_id, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top_logprobs.items()]}
+
+
+class TextChoice(Choice):
+    def __init__(self, index: int, request: Generation, tokenizer: Tokenizer, echo: str | None, prompt_only: bool) -> None:
+        """With `prompt_only`, the one token that scoring the prompt made is left out."""
+        super().__init__(index, request, tokenizer)
+        self._echo, self._prompt_only, self._offset = echo, prompt_only, 0
+
+    @property
+    def reply_tokens(self) -> int:
+        return 0 if self._prompt_only else self.taken
+
+    def describe(self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool) -> dict[str, Any]:
+        text = (self._echo or "") * first + "".join(pieces) * (not self._prompt_only)
+        if scores is None:
+            return {"text": text, "logprobs": None}
+        scored: list[tuple[int, TokenLogprobs | None]] = [(s.token_id, s) for s in scores if not self._prompt_only]
+        if first and isinstance(self.request, ScoredGeneration):
+            scored[:0] = [(self.request.tokens[0], None), *((s.token_id, s) for s in self.request.prompt_logprobs)]
+        tokens = [self.spelling(token) for token, _ in scored]
+        *offsets, self._offset = accumulate(map(len, tokens), initial=self._offset)
+        logprobs = {
+            "tokens": tokens,
+            "token_logprobs": [score and max(_LOWEST, score.logprob) for _, score in scored],
+            "top_logprobs": [score and self._alternatives(score) for _, score in scored],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _alternatives(self, score: TokenLogprobs) -> dict[str, float]:
+        by_spelling: dict[str, float] = {}
+        for token, logprob in score.top_logprobs.items():
+            by_spelling.setdefault(self.spelling(token), max(_LOWEST, logprob))
+        return by_spelling

@@ -1,0 +1,47 @@
+"""Who may call the server. A web page that its user visits must not be able to."""
+
+import hmac
+import ipaddress
+import re
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from forerun.server.failure import HttpError
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    hosts: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()
+
+    def refusal(self, method: str, path: str, headers: Headers) -> HttpError | None:
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        if not self._knows(name := re.sub(r":\d*$", "", host).strip("[]")):
+            return HttpError(403, f"This server does not answer to the name {name:.100}. To allow it, add --allow-host.")
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *self.origins):
+            return HttpError(403, "Pages from that origin may not call this server. To allow one, add --allow-origin.")
+        if self.api_key and path != "/health" and method != "OPTIONS":
+            given = headers.get("x-api-key") or re.sub(r"(?i)^bearer\s+", "", headers.get("authorization", ""))
+            if not hmac.compare_digest(given.encode("latin-1"), self.api_key.encode()):
+                return HttpError(401, "Send this server's API key as 'Authorization: Bearer KEY'.", "invalid_api_key")
+        return None
+
+    def _knows(self, name: str) -> bool:
+        """DNS rebinding needs a name, so addresses are safe."""
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            return name in ("localhost", *self.hosts)
+        return True
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = scope["type"] == "http" and self._access.refusal(scope["method"], scope["path"], Headers(scope=scope))
+        await (refusal.response() if refusal else self._app)(scope, receive, send)

@@ -1,0 +1,118 @@
+"""The bodies of OpenAI's requests. Fields that only give hints are passed over."""
+
+import json
+from typing import Any, Self
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from forerun.options import CallOptions, definitions
+from forerun.server.failure import HttpError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_CHOICES = 64
+_MAX_NESTING = 32
+_MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
+_MAX_ALTERNATIVES = 20
+
+
+def _is_shallow(value: object) -> bool:
+    level = [value]
+    for _ in range(_MAX_NESTING):
+        groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = [child for group in groups for child in group if isinstance(child, dict | list)]
+    return not level
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HttpError(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB.")
+    return bytes(body)
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")  # Forerun's own options, which options.py checks
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise HttpError(400, f"The body is not valid JSON: {error!s:.200}.") from None
+        if not isinstance(fields, dict) or not _is_shallow(fields):
+            raise HttpError(400, f"The body must be a JSON object, nested at most {_MAX_NESTING} deep.")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as invalid:
+            fault = invalid.errors()[0]
+            field = str(fault["loc"][0]) if fault["loc"] else None
+            raise HttpError(400, f"{field or 'The body'} is invalid: {fault['msg']}.", param=field) from None
+
+    def options(self) -> dict[str, Any]:
+        extra = self.model_extra or {}
+        options = {name: value for name, value in extra.items() if name in definitions(CallOptions)}
+        for theirs, ours in (("max_completion_tokens", "max_tokens"), ("repeat_penalty", "repetition_penalty")):
+            options |= {} if extra.get(theirs) is None else {ours: extra[theirs]}
+        if type(seed := options.get("seed")) is int and seed < -1:  # OpenAI's are signed
+            options["seed"] = seed % 2**64
+        stops = stop if isinstance(stop := options.get("stop"), list) else [stop]
+        if len(stops) > _MAX_STOPS or any(isinstance(each, str) and len(each) > _MAX_STOP_LENGTH for each in stops):
+            raise HttpError(400, f"stop may have {_MAX_STOPS} strings of {_MAX_STOP_LENGTH} characters.", param="stop")
+        return options | {"stop": [each for each in stops if each not in (None, "")]}
+
+
+class ChatBody(Body):
+    messages: list[dict[str, Any]]
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=_MAX_ALTERNATIVES)
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    tools: list[Any] | None = None
+    functions: list[Any] | None = None
+    response_format: dict[str, Any] | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.tools or self.functions:
+            raise HttpError(400, "Forerun does not support tool calls yet. Send the request without tools.", param="tools")
+        if (self.response_format or {}).get("type", "text") != "text":
+            raise HttpError(400, "Forerun does not support JSON schemas yet.", param="response_format")
+        for content in (message.get("content") for message in self.messages):
+            for part in content if isinstance(content, list) else ():
+                if isinstance(part, dict) and (kind := part.get("type", "text")) not in ("text", "input_text"):
+                    raise HttpError(400, f"Forerun reads only text, not parts of type {kind!r:.40}.", param="messages")
+        return super().options() | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+
+    def template_variables(self) -> dict[str, Any]:
+        effort = self.reasoning_effort
+        thinking = {} if effort is None else {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        return thinking | (self.chat_template_kwargs or {})
+
+
+class CompletionBody(Body):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    logprobs: int | None = Field(None, ge=0, le=_MAX_ALTERNATIVES)
+    echo: bool | None = None
+    suffix: str | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.suffix:
+            raise HttpError(400, "Forerun does not support suffix. Put the model's own markers in the prompt.", param="suffix")
+        return super().options() | {"logprobs": self.logprobs}
+
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        prompts = list(self.prompt) if several else [self.prompt]
+        if len(prompts) * (self.n or 1) > MAX_CHOICES:
+            raise HttpError(400, f"A request may have at most {MAX_CHOICES} choices: prompts times n.", param="prompt")
+        return prompts

@@ -1,0 +1,73 @@
+"""The thread that steps the engine for all HTTP requests."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+
+from forerun.engine.engine import Engine
+from forerun.engine.generation import Generation
+from forerun.server.failure import HttpError
+
+_log = logging.getLogger("forerun")
+
+
+class Job:
+    """The sequences of one HTTP request. `wake` is called, from the worker, when they have news."""
+
+    def __init__(self, requests: Sequence[Generation], wake: Callable[[], object]) -> None:
+        self.requests, self._wake, self._told = requests, wake, 0
+
+    def report(self) -> bool:
+        """Says whether it has ended."""
+        ended = all(request.done for request in self.requests)
+        if (progress := sum(len(request.pieces) + request.done for request in self.requests)) != self._told:
+            self._told = progress
+            self._wake()
+        return ended
+
+
+class Worker:
+    def __init__(self, engine: Engine, capacity: int) -> None:
+        self._engine, self._capacity = engine, capacity
+        self._jobs: list[Job] = []
+        self._changed = threading.Condition()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._work, name="forerun-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def load(self) -> int:
+        """Sequences that are running or waiting."""
+        with self._changed:
+            return sum(not request.done for job in self._jobs for request in job.requests)
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if (load := self.load) and load + len(job.requests) > self._capacity:
+                raise HttpError(429, f"The queue is full, with {load} sequences. Try again, or raise --max-queue.", "queue_full")
+            self._engine.submit(job.requests)
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _is_idle(self) -> bool:
+        with self._changed:
+            self._jobs = [job for job in self._jobs if not job.report()]
+            return self._stopping or not self._jobs
+
+    def _work(self) -> None:
+        while not self._stopping:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._stopping)
+            try:
+                self._engine.advance(self._is_idle)
+            except Exception as error:  # a fault of ours must not leave clients waiting for ever
+                _log.exception("A step failed")
+                with self._changed:
+                    for request in (request for job in self._jobs for request in job.requests if not request.done):
+                        request.error = HttpError(500, f"The engine failed ({type(error).__name__}). See the server's log.")

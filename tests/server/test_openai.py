@@ -1,0 +1,155 @@
+"""The official client against a real server."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+import torch
+
+from support.serving import serving
+from support.tiny import edit_json, random_ids, reference_logits
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SAMPLED = {"temperature": 1, "seed": 3, "max_tokens": 40}
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serving(tiny(), "-c", 512) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return server.client()
+
+
+def test_u1_a_chat_is_the_python_reply_streamed_or_not(client, llm):
+    expected = llm.chat(HELLO, logprobs=2, **SAMPLED)
+    options = {"model": "any", "messages": HELLO, "logprobs": True, "top_logprobs": 2, **SAMPLED}
+    whole = client.chat.completions.create(**options)
+    [choice] = whole.choices
+    assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
+    assert [token.logprob for token in choice.logprobs.content] == [token.logprob for token in expected.logprobs]
+    assert whole.usage.completion_tokens == whole.timings["predicted_n"] == len(expected.token_ids)
+    with client.chat.completions.stream(**options | {"max_tokens": 41}) as stream:
+        text = "".join(event.delta for event in stream if event.type == "content.delta")
+    assert text == llm.chat(HELLO, **SAMPLED | {"max_tokens": 41}).text
+
+
+@pytest.mark.parametrize("include_usage", [True, False])
+def test_a4_only_the_usage_chunk_has_no_choices(client, include_usage):
+    options = {"model": "any", "stream": True, "stream_options": {"include_usage": include_usage}, **SAMPLED}
+    for chunks in (client.chat.completions.create(messages=HELLO, **options), client.completions.create(prompt="a", **options)):
+        *others, last = chunks
+        assert all(chunk.choices and not chunk.usage for chunk in others)
+        assert (not last.choices, last.usage is not None) == (include_usage, include_usage)
+
+
+def test_a2_a3_hints_are_passed_over_and_parts_are_joined(client, llm):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
+    reply = client.chat.completions.create(model="any", messages=parts, max_tokens=None, max_completion_tokens=7, store=False, user="u")
+    assert reply.choices[0].message.content == llm.chat(HELLO, max_tokens=7).text
+
+
+def test_n_choices_differ_and_their_prompt_counts_once(client, llm):
+    reply = client.completions.create(model="any", prompt=["a b", "c"], n=2, **SAMPLED)
+    expected = [llm.generate(prompt, **SAMPLED | {"seed": seed}).text for prompt in ("a b", "c") for seed in (3, 4)]
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(expected))
+    assert reply.usage.prompt_tokens == len(llm.tokenize("a b") + llm.tokenize("c"))
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_a7_prompt_tokens_are_scored_whether_or_not_they_were_cached(client, tiny, max_tokens):
+    ids = random_ids(300, max_tokens)
+    expected = torch.tensor(reference_logits(tiny(), ids)).log_softmax(1)[range(299), ids[1:]]
+    for _ in range(2):
+        scores = client.completions.create(model="any", prompt=ids, echo=True, logprobs=1, max_tokens=max_tokens).choices[0].logprobs
+        assert len(scores.tokens) == len(scores.text_offset) == 300 + max_tokens
+        assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
+        np.testing.assert_allclose(scores.token_logprobs[1:300], expected, atol=0.02)
+
+
+def test_a_second_turn_reports_its_cached_tokens(client, server):
+    messages = [{"role": "user", "content": "tell me more " * 20}]
+    first = client.chat.completions.create(model="any", messages=messages, max_tokens=1)
+    before = server.metric("cached_tokens_total")
+    second = client.chat.completions.create(model="any", messages=[*messages, {"role": "assistant", "content": "No"}, *HELLO], max_tokens=1)
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+    assert server.metric("cached_tokens_total") - before == second.usage.prompt_tokens_details.cached_tokens
+
+
+def test_r4_sixteen_clients_each_get_what_they_get_alone(client, llm):
+    def options(index):
+        return {"max_tokens": 60, "temperature": index % 2, "seed": index}
+
+    def ask(index):
+        chunks = client.completions.create(model="any", prompt=random_ids(70 + index, index % 3), stream=True, **options(index))
+        return "".join(chunk.choices[0].text for chunk in chunks)
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(ask, range(16))) == [llm.generate(random_ids(70 + i, i % 3), **options(i)).text for i in range(16)]
+
+
+def test_a_request_may_set_its_own_speculation(client):
+    def drafted(**options):
+        return client.completions.create(model="any", prompt="a", max_tokens=30, logit_bias={"80": 99}, extra_body=options).timings["draft_n"]
+
+    assert drafted(spec_type="none") == 0 < drafted(spec_type="ngram-cache", spec_n_max=1) < drafted(spec_type="ngram-cache")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a1_a_prompt_that_is_too_long_is_refused_before_any_stream(client, stream):
+    with pytest.raises(openai.BadRequestError, match=r"600 tokens.*holds 512") as caught:
+        client.completions.create(model="any", prompt=[1] * 600, stream=stream)
+    assert caught.value.code == "context_length_exceeded"
+    assert client.models.list().data[0].max_model_len == client.models.retrieve("org/any").max_model_len == 512
+
+
+def test_a_failure_inside_a_stream_reaches_the_client(client):
+    banned = {str(token): "-inf" for token in range(416)}
+    for stream in (False, True):
+        with pytest.raises(openai.APIError, match="rules out every token"):
+            list(client.completions.create(model="any", prompt="a", logit_bias=banned, stream=stream))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("completions", {"prompt": [1, 416]}, "prompt holds 416"),
+        ("completions", {"prompt": "a", "logit_bias": {"-1": 1}}, "logit_bias holds -1"),
+        ("completions", {"prompt": "a", "stop": [999]}, "stop holds 999"),
+        ("completions", {"prompt": "a", "temperature": "hot"}, "temperature"),
+        ("completions", {"prompt": "a", "n": 65}, "n is invalid"),
+        ("completions", {"prompt": ["a"] * 33, "n": 2}, "at most 64 choices"),
+        ("completions", {"prompt": "a", "stop": "x" * 999}, "stop may have"),
+        ("completions", {"prompt": "\ud800"}, "nicode"),
+        ("completions", {"prompt": []}, "empty"),
+        ("completions", b"{", "not valid JSON"),
+        ("completions", b'{"prompt": "a", "x": ' + b"[" * 40 + b"]" * 40 + b"}", "nested"),
+        ("chat/completions", {}, "messages is invalid"),
+        ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, "tool calls"),
+        ("chat/completions", {"messages": HELLO, "response_format": {"type": "json_object"}}, "JSON schemas"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ("embeddings", {"input": "a"}, "no embeddings"),
+    ],
+)
+def test_x7_a_bad_request_gets_a_400_that_names_the_cause(server, path, body, message):
+    response = server.ask(f"/v1/{path}", body)
+    assert response.status == 400
+    assert message in json.loads(response.text)["error"]["message"]
+
+
+def test_a5_t5_thinking_goes_to_its_own_field_and_can_be_switched_off(editable):
+    template = "{{ messages[-1].content }}{% if enable_thinking is not false %}<think>\n{% endif %}"
+    edit_json((folder := editable()) / "tokenizer_config.json", chat_template=template)
+    with serving(folder) as server:
+
+        def message(**options):
+            reply = server.client().chat.completions.create(model="any", messages=HELLO, max_tokens=3, logit_bias={"80": 99}, **options)
+            return reply.choices[0].message.model_dump(include={"content", "reasoning_content"})
+
+        assert message() == {"content": "", "reasoning_content": "qqq"}
+        assert message(reasoning_effort="none") == message(extra_body={"chat_template_kwargs": {"enable_thinking": False}}) == {"content": "qqq"}

@@ -1,0 +1,94 @@
+"""Who may call, how much, and what happens when someone leaves."""
+
+import contextlib
+import signal
+import time
+
+import openai
+import pytest
+
+from support.commands import forerun
+from support.serving import serving
+
+ENDLESS = {"prompt": "a", "ignore_eos": True, "spec_type": "none"}
+SHORT = {"prompt": "a", "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    flags = ("--allow-host", "models.test", "--allow-origin", "http://app.test/", "--max-queue", 1)
+    with serving(tiny(max_position_embeddings=500_000), *flags) as running:
+        yield running
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_x1_listening_beyond_loopback_needs_a_key(tiny):
+    status, _, message = forerun("serve", tiny(), "--host", "0.0.0.0")
+    assert (status, "--api-key" in message, "serving" in message) == (2, True, False)
+
+
+def test_a_port_that_is_taken_is_named(tiny, server):
+    status, _, message = forerun("serve", tiny(), "--port", server.port)
+    assert (status, f":{server.port}" in message) == (2, True)
+
+
+def test_with_a_key_only_health_is_open(tiny):
+    with serving(tiny(), "--api-key", "secret") as server:
+        assert [server.ask(path).status for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+        assert server.client("secret").models.list().data
+        with pytest.raises(openai.AuthenticationError):
+            server.client("secre").models.list()
+
+
+def test_x2_only_listed_origins_may_call(server):
+    for origin in ("http://other.test", "null", f"http://127.0.0.1:{server.port + 1}"):
+        refused = server.ask("/v1/completions", SHORT, Origin=origin, Content_Type="text/plain")
+        assert (refused.status, "--allow-origin" in refused.text) == (403, True)
+        assert refused.getheader("access-control-allow-origin") is None
+    assert server.ask("/v1/completions", SHORT, Origin=f"http://127.0.0.1:{server.port}").status == 200
+    asked = server.ask("/v1/completions", method="OPTIONS", Origin="http://app.test", Access_Control_Request_Method="POST")
+    assert asked.getheader("access-control-allow-origin") == "http://app.test"
+
+
+def test_x3_only_known_host_names_are_answered(server):
+    for host in ("localhost:9", "127.0.0.1", "[::1]:8080", "Models.test:1"):
+        assert server.ask("/health", Host=host).status == 200
+    for host in ("other.test", "localhost.other.test:8080"):
+        refused = server.ask("/health", Host=host)
+        assert (refused.status, "--allow-host" in refused.text) == (403, True)
+
+
+def test_a_body_has_a_limit(server):
+    assert server.ask("/v1/completions", b" " * ((16 << 20) + 1)).status == 413
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_u4_a_full_queue_says_when_to_retry_and_a_client_that_leaves_frees_it(server, stream):
+    with contextlib.closing(server.open("/v1/completions", ENDLESS | {"stream": stream})):
+        wait_until(lambda: server.metric("sequences") == 1)
+        refused = server.ask("/v1/completions", SHORT)
+        assert (refused.status, refused.getheader("retry-after")) == (429, "5")
+    wait_until(lambda: server.metric("sequences") == 0)
+    assert server.ask("/v1/completions", SHORT).status == 200
+
+
+def test_u3_a_long_prompt_gets_headers_and_keep_alives_first(server):
+    with contextlib.closing(server.open("/v1/completions", {"prompt": [1] * 400_000, "stream": True})) as connection:
+        response = connection.getresponse()
+        assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
+    wait_until(lambda: server.metric("sequences") == 0)
+
+
+def test_sigterm_lets_running_replies_finish(tiny):
+    with serving(tiny(max_position_embeddings=9000)) as server:
+        chunks = server.client().completions.create(model="any", prompt="a", max_tokens=5000, stream=True, extra_body=ENDLESS)
+        next(chunks)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].choices[0].finish_reason == "length"
+        server.process.wait(60)
