@@ -212,7 +212,9 @@ class LLM:
             raise ArgumentError("chat_template_kwargs needs messages; a plain prompt has no template.")
         return self._generation(self._prompt_ids(prompt), options, chat=False)
 
-    def _generation(self, prompt: Iterable[object], options: CallOptions, *, chat: bool, kind: type[Generation] = Generation) -> Generation:
+    def _generation(
+        self, prompt: Iterable[object], options: CallOptions, *, chat: bool, kind: type[Generation] = Generation
+    ) -> Generation:
         settings = resolve(CallOptions, inherited(self._defaults, options), options)
         check_token_ids(settings["logit_bias"] or (), self._vocab_size, "logit_bias")
         check_token_ids((stop for stop in settings["stop"] or () if isinstance(stop, int)), self._vocab_size, "stop")

@@ -13,7 +13,13 @@ from support.pools import assert_nothing_is_lost
 from support.tiny import edit_json, outcome, random_ids
 
 OPTIONS = {"max_tokens": 20, "temperature": 1, "seed": 1, **FEW_TOKENS}
-MODELS = [("llama", 0, "none"), ("qwen3_5", 0, "none"), ("qwen3_5", 1, "mtp"), ("qwen3_5", 3, "mtp"), ("deepseek_v3", 1, "mtp")]
+MODELS = [
+    ("llama", 0, "none"),
+    ("qwen3_5", 0, "none"),
+    ("qwen3_5", 1, "mtp"),
+    ("qwen3_5", 3, "mtp"),
+    ("deepseek_v3", 1, "mtp"),
+]
 
 
 def ids(count, seed=0):
@@ -125,12 +131,17 @@ def test_a_head_drafts_after_a_prefix_that_it_never_read(tiny):
 @pytest.mark.parametrize(("variant", "layers"), [("llama", 0), ("qwen3_5", 2)])
 @settings(max_examples=40)
 @given(
-    batches=st.lists(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 260), st.integers(1, 90)), min_size=1, max_size=4), max_size=5),
+    batches=st.lists(
+        st.lists(st.tuples(st.integers(0, 9), st.integers(0, 260), st.integers(1, 90)), min_size=1, max_size=4),
+        max_size=5,
+    ),
     pages=st.sampled_from([7, 12, 200]),
     states=st.sampled_from([1, 3, 20]),
     limit=st.sampled_from([100_000, 600_000, 1 << 30]),
 )
-def test_c5_any_mix_of_conversations_gets_its_cold_replies_under_any_pressure(tiny, variant, layers, batches, pages, states, limit):
+def test_c5_any_mix_of_conversations_gets_its_cold_replies_under_any_pressure(
+    tiny, variant, layers, batches, pages, states, limit
+):
     cold, texts = LLM(tiny(variant, layers), cache_ram=0, spec_type="none"), [[]]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(forerun.llm, "plan_memory", lambda *_: MemoryPlan(448, pages, states, limit))

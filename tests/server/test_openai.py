@@ -42,7 +42,10 @@ def test_u1_a_chat_is_the_python_reply_streamed_or_not(client, llm):
 @pytest.mark.parametrize("include_usage", [True, False])
 def test_a4_only_the_usage_chunk_has_no_choices(client, include_usage):
     options = {"model": "any", "stream": True, "stream_options": {"include_usage": include_usage}, **SAMPLED}
-    for chunks in (client.chat.completions.create(messages=HELLO, **options), client.completions.create(prompt="a", **options)):
+    for chunks in (
+        client.chat.completions.create(messages=HELLO, **options),
+        client.completions.create(prompt="a", **options),
+    ):
         *others, last = chunks
         assert all(chunk.choices and not chunk.usage for chunk in others)
         assert (not last.choices, last.usage is not None) == (include_usage, include_usage)
@@ -50,7 +53,9 @@ def test_a4_only_the_usage_chunk_has_no_choices(client, include_usage):
 
 def test_a2_a3_hints_are_passed_over_and_parts_are_joined(client, llm):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
-    reply = client.chat.completions.create(model="any", messages=parts, max_tokens=None, max_completion_tokens=7, store=False, user="u")
+    reply = client.chat.completions.create(
+        model="any", messages=parts, max_tokens=None, max_completion_tokens=7, store=False, user="u"
+    )
     assert reply.choices[0].message.content == llm.chat(HELLO, max_tokens=7).text
 
 
@@ -66,7 +71,11 @@ def test_a7_prompt_tokens_are_scored_whether_or_not_they_were_cached(client, tin
     ids = random_ids(300, max_tokens)
     expected = torch.tensor(reference_logits(tiny(), ids)).log_softmax(1)[range(299), ids[1:]]
     for _ in range(2):
-        scores = client.completions.create(model="any", prompt=ids, echo=True, logprobs=1, max_tokens=max_tokens).choices[0].logprobs
+        scores = (
+            client.completions.create(model="any", prompt=ids, echo=True, logprobs=1, max_tokens=max_tokens)
+            .choices[0]
+            .logprobs
+        )
         assert len(scores.tokens) == len(scores.text_offset) == 300 + max_tokens
         assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
         np.testing.assert_allclose(scores.token_logprobs[1:300], expected, atol=0.02)
@@ -76,7 +85,9 @@ def test_a_second_turn_reports_its_cached_tokens(client, server):
     messages = [{"role": "user", "content": "tell me more " * 20}]
     first = client.chat.completions.create(model="any", messages=messages, max_tokens=1)
     before = server.metric("cached_tokens_total")
-    second = client.chat.completions.create(model="any", messages=[*messages, {"role": "assistant", "content": "No"}, *HELLO], max_tokens=1)
+    second = client.chat.completions.create(
+        model="any", messages=[*messages, {"role": "assistant", "content": "No"}, *HELLO], max_tokens=1
+    )
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
     assert server.metric("cached_tokens_total") - before == second.usage.prompt_tokens_details.cached_tokens
 
@@ -86,18 +97,29 @@ def test_r4_sixteen_clients_each_get_what_they_get_alone(client, llm):
         return {"max_tokens": 60, "temperature": index % 2, "seed": index}
 
     def ask(index):
-        chunks = client.completions.create(model="any", prompt=random_ids(70 + index, index % 3), stream=True, **options(index))
+        chunks = client.completions.create(
+            model="any", prompt=random_ids(70 + index, index % 3), stream=True, **options(index)
+        )
         return "".join(chunk.choices[0].text for chunk in chunks)
 
     with ThreadPoolExecutor(16) as pool:
-        assert list(pool.map(ask, range(16))) == [llm.generate(random_ids(70 + i, i % 3), **options(i)).text for i in range(16)]
+        assert list(pool.map(ask, range(16))) == [
+            llm.generate(random_ids(70 + i, i % 3), **options(i)).text for i in range(16)
+        ]
 
 
 def test_a_request_may_set_its_own_speculation(client):
     def drafted(**options):
-        return client.completions.create(model="any", prompt="a", max_tokens=30, logit_bias={"80": 99}, extra_body=options).timings["draft_n"]
+        return client.completions.create(
+            model="any", prompt="a", max_tokens=30, logit_bias={"80": 99}, extra_body=options
+        ).timings["draft_n"]
 
-    assert drafted(spec_type="none") == 0 < drafted(spec_type="ngram-cache", spec_n_max=1) < drafted(spec_type="ngram-cache")
+    assert (
+        drafted(spec_type="none")
+        == 0
+        < drafted(spec_type="ngram-cache", spec_n_max=1)
+        < drafted(spec_type="ngram-cache")
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -148,8 +170,14 @@ def test_a5_t5_thinking_goes_to_its_own_field_and_can_be_switched_off(editable):
     with serving(folder) as server:
 
         def message(**options):
-            reply = server.client().chat.completions.create(model="any", messages=HELLO, max_tokens=3, logit_bias={"80": 99}, **options)
+            reply = server.client().chat.completions.create(
+                model="any", messages=HELLO, max_tokens=3, logit_bias={"80": 99}, **options
+            )
             return reply.choices[0].message.model_dump(include={"content", "reasoning_content"})
 
         assert message() == {"content": "", "reasoning_content": "qqq"}
-        assert message(reasoning_effort="none") == message(extra_body={"chat_template_kwargs": {"enable_thinking": False}}) == {"content": "qqq"}
+        assert (
+            message(reasoning_effort="none")
+            == message(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+            == {"content": "qqq"}
+        )

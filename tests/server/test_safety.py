@@ -52,7 +52,9 @@ def test_x2_only_listed_origins_may_call(server):
         assert (refused.status, "--allow-origin" in refused.text) == (403, True)
         assert refused.getheader("access-control-allow-origin") is None
     assert server.ask("/v1/completions", SHORT, Origin=f"http://127.0.0.1:{server.port}").status == 200
-    asked = server.ask("/v1/completions", method="OPTIONS", Origin="http://app.test", Access_Control_Request_Method="POST")
+    asked = server.ask(
+        "/v1/completions", method="OPTIONS", Origin="http://app.test", Access_Control_Request_Method="POST"
+    )
     assert asked.getheader("access-control-allow-origin") == "http://app.test"
 
 
@@ -87,7 +89,9 @@ def test_u3_a_long_prompt_gets_headers_and_keep_alives_first(server):
 
 def test_sigterm_lets_running_replies_finish(tiny):
     with serving(tiny(max_position_embeddings=9000)) as server:
-        chunks = server.client().completions.create(model="any", prompt="a", max_tokens=5000, stream=True, extra_body=ENDLESS)
+        chunks = server.client().completions.create(
+            model="any", prompt="a", max_tokens=5000, stream=True, extra_body=ENDLESS
+        )
         next(chunks)
         server.process.send_signal(signal.SIGTERM)
         assert list(chunks)[-1].choices[0].finish_reason == "length"

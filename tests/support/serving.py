@@ -19,12 +19,19 @@ class Server:
 
     def client(self, api_key="none"):
         direct = openai.DefaultHttpxClient(trust_env=False)
-        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=api_key, max_retries=0, http_client=direct)
+        return openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1", api_key=api_key, max_retries=0, http_client=direct
+        )
 
     def open(self, path, body=None, method=None, **headers):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request(method or ("GET" if body is None else "POST"), path, data, {k.replace("_", "-"): v for k, v in headers.items()})
+        connection.request(
+            method or ("GET" if body is None else "POST"),
+            path,
+            data,
+            {k.replace("_", "-"): v for k, v in headers.items()},
+        )
         return connection
 
     def ask(self, path, body=None, **more):

@@ -19,7 +19,9 @@ def test_t5_reasoning_is_what_comes_before_the_first_close(opened, text, expecte
     assert ReasoningSplitter(opened).push(text, last=True) == expected
 
 
-@given(st.booleans(), st.lists(st.sampled_from(["<think>", "</think>", "</", "think>", "<", "\n", " ", "a"]), max_size=12))
+@given(
+    st.booleans(), st.lists(st.sampled_from(["<think>", "</think>", "</", "think>", "<", "\n", " ", "a"]), max_size=12)
+)
 def test_pieces_give_what_the_whole_text_gives(opened, pieces):
     splitter = ReasoningSplitter(opened)
     parts = [*map(splitter.push, pieces), splitter.push("", last=True)]

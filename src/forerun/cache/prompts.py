@@ -21,7 +21,9 @@ class PromptCache:
     def __init__(self, pool: PagePool, program: Program, sizes: CacheSizes) -> None:
         self._program, self.enabled = program, sizes.budget.limit > 0
         self._tree = PrefixTree(pool, sizes.page_bytes, sizes.budget, sizes.lookahead)
-        self._snapshots = Snapshots(pool, sizes.state_bytes, sizes.budget, program.copy_state) if pool.recurrent else None
+        self._snapshots = (
+            Snapshots(pool, sizes.state_bytes, sizes.budget, program.copy_state) if pool.recurrent else None
+        )
 
     def known(self, tokens: "array[int]") -> int:
         """How many of the tokens have their keys and values here."""
@@ -40,7 +42,9 @@ class PromptCache:
         table.reserve(rows)
         if pages_for(rows) > table.shared:
             self._program.copy_page(pages[table.shared], table.pages[table.shared])
-        if snapshot and not (self._snapshots and rows >= max(1, snapshot.settled) and self._snapshots.restore(snapshot, table)):
+        if snapshot and not (
+            self._snapshots and rows >= max(1, snapshot.settled) and self._snapshots.restore(snapshot, table)
+        ):
             table.keep(0)
             return table.fits(room)
         table.length, table.settled = rows, snapshot.settled if snapshot else 0

@@ -47,7 +47,9 @@ class Snapshots:
     def save(self, table: PageTable, tokens: "array[int]") -> None:
         tokens = tokens[: table.length]
         along = self._along(tokens)
-        if table.state is None or any(length == table.length and each.settled <= table.settled for each, length in along.items()):
+        if table.state is None or any(
+            length == table.length and each.settled <= table.settled for each, length in along.items()
+        ):
             return
         if len(along) >= _MOST_ALONG_A_TEXT:
             self._drop(_most_redundant(list(along)))
@@ -70,7 +72,10 @@ class Snapshots:
     def _along(self, tokens: "array[int]") -> dict[Snapshot, int]:
         """Those that can resume these tokens, each with how far. They count as used."""
         lengths = {snapshot: common_length(snapshot.tokens, tokens) for snapshot in self._held.values()}
-        along, now = {each: length for each, length in lengths.items() if length >= max(1, each.settled)}, self._budget.now()
+        along, now = (
+            {each: length for each, length in lengths.items() if length >= max(1, each.settled)},
+            self._budget.now(),
+        )
         for snapshot in along:
             snapshot.used = now
         return along
@@ -83,5 +88,8 @@ class Snapshots:
 def _most_redundant(snapshots: list[Snapshot]) -> Snapshot:
     """The one whose loss leaves the shortest gap. The last goes last, and the first just before it."""
     ordered = sorted(snapshots, key=lambda snapshot: snapshot.settled)
-    gaps = {middle: after.settled - before.settled for before, middle, after in zip(ordered, ordered[1:], ordered[2:], strict=False)}
+    gaps = {
+        middle: after.settled - before.settled
+        for before, middle, after in zip(ordered, ordered[1:], ordered[2:], strict=False)
+    }
     return min(gaps, key=gaps.__getitem__, default=ordered[0])

@@ -68,7 +68,9 @@ def bench(
     if not all(text.strip() for text in prompt or ()):
         raise ArgumentError("A prompt (-p) is empty.")
     given = [*map(Prompt, prompt or ()), *(read_prompts(file) if file else ())]
-    llm = LLM(model, **subset(ModelOptions, options | {"cache_ram": 0}))  # or only the first type would read each prompt
+    llm = LLM(
+        model, **subset(ModelOptions, options | {"cache_ram": 0})
+    )  # or only the first type would read each prompt
     with progress("Comparing") as on_progress:
         report = compare(
             llm, first_of_each_category(given or BUILT_IN, count), kinds, subset(CallOptions, options), on_progress

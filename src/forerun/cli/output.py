@@ -52,7 +52,8 @@ def _tokens(count: int, per_second: float) -> str:
 def summary(completion: Completion, ctx_size: int) -> str:
     timings = completion.timings
     parts = [
-        f"prompt: {_tokens(timings.prompt_n, timings.prompt_per_second)}" + f" after {timings.cache_n} cached" * bool(timings.cache_n),
+        f"prompt: {_tokens(timings.prompt_n, timings.prompt_per_second)}"
+        + f" after {timings.cache_n} cached" * bool(timings.cache_n),
         f"reply: {_tokens(timings.predicted_n, timings.predicted_per_second)}",
     ]
     if timings.draft_n:

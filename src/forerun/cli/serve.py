@@ -16,9 +16,13 @@ def serve(
     model: ModelArgument,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8080,
-    api_key: Annotated[str | None, typer.Option(envvar="FORERUN_API_KEY", help="The key that clients must send.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="FORERUN_API_KEY", help="The key that clients must send.")
+    ] = None,
     no_api_key: Annotated[bool, typer.Option("--no-api-key", help="Listen beyond loopback without a key.")] = False,
-    allow_host: Annotated[list[str] | None, typer.Option(help="A name that clients may use for this server; repeatable.")] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A name that clients may use for this server; repeatable.")
+    ] = None,
     allow_origin: Annotated[list[str] | None, typer.Option(help="A site whose pages may call it; repeatable.")] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="Sequences that may run or wait.")] = 256,
     **options: Any,

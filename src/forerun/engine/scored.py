@@ -25,6 +25,8 @@ class ScoredGeneration(Generation):
             for position, row in enumerate(logits, self.cache.length + 1):
                 if len(self.prompt_logprobs) < position < self.prompt_length:
                     token = self.tokens[position]
-                    self.prompt_logprobs.append(TokenLogprobs(token, *log_probabilities(row, token, self._alternatives or 0)))
+                    self.prompt_logprobs.append(
+                        TokenLogprobs(token, *log_probabilities(row, token, self._alternatives or 0))
+                    )
             logits = logits[len(logits) - super().logit_rows(fed) :]
         super().commit(fed, draft, logits, seconds)

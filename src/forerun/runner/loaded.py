@@ -5,10 +5,10 @@ import threading
 from forerun.backends.ops import PAGE_TOKENS, Backend, Network
 from forerun.cache.budget import Budget
 from forerun.cache.prompts import CacheSizes
-from forerun.models.decoder import Decoder
-from forerun.models.mtp import MtpLayer
 from forerun.errors import NotEnoughMemoryError
+from forerun.models.decoder import Decoder
 from forerun.models.eagle3 import Eagle3, Tapped
+from forerun.models.mtp import MtpLayer
 from forerun.runner.blueprint import Blueprint
 from forerun.runner.memory import MemoryPlan
 from forerun.runner.runner import Runner
@@ -27,7 +27,9 @@ class LoadedModel:
             return Runner(network, backend, kv_type, plan.pages, plan.states if state_bytes else 0, sizes)
 
         try:
-            self.backbone = load(Tapped(eagle3) if eagle3 else blueprint.network, blueprint.network, blueprint.state_bytes)
+            self.backbone = load(
+                Tapped(eagle3) if eagle3 else blueprint.network, blueprint.network, blueprint.state_bytes
+            )
             self.eagle3 = load(eagle3, eagle3) if eagle3 else None
             self.head = [load(layer, layer) for layer in blueprint.head]
         except MemoryError:

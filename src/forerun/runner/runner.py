@@ -35,7 +35,9 @@ class Feed(NamedTuple):
 
 
 class Runner:
-    def __init__(self, network: Network, backend: Backend, kv_type: str, pages: int, states: int, sizes: CacheSizes) -> None:
+    def __init__(
+        self, network: Network, backend: Backend, kv_type: str, pages: int, states: int, sizes: CacheSizes
+    ) -> None:
         self.pool = PagePool(pages, states)
         self.max_undo = UNDO_TOKENS if states else sys.maxsize
         self._program = backend.load(network, kv_type, pages, states)

@@ -55,7 +55,9 @@ def _text_choices(llm: LLM, body: CompletionBody) -> list[Choice]:
 def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = HttpError(error.status_code, f"{request.method} {request.url.path:.100}: {error.detail}.")
-    return HttpError.of(error if isinstance(error, ForerunError) else HttpError(400, "The body was cut off.")).response()
+    return HttpError.of(
+        error if isinstance(error, ForerunError) else HttpError(400, "The body was cut off.")
+    ).response()
 
 
 def create_app(llm: LLM, name: str, worker: Worker, access: Access) -> FastAPI:
@@ -64,10 +66,21 @@ def create_app(llm: LLM, name: str, worker: Worker, access: Access) -> FastAPI:
     app.add_middleware(Guard, access=access)
     for kind in (ForerunError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "forerun", "max_model_len": llm.ctx_size}
+    card = {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "forerun",
+        "max_model_len": llm.ctx_size,
+    }
 
     def reply(choices: Sequence[Choice], body: Body, prefix: str, kind: str) -> Reply:
-        envelope = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": name}
+        envelope = {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": name,
+        }
         return Reply(choices, body, envelope, worker, metrics)
 
     @app.post("/v1/chat/completions")

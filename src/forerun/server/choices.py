@@ -35,7 +35,9 @@ class Choice(ABC):
         return {"index": self.index, **fields, "finish_reason": reason}
 
     @abstractmethod
-    def describe(self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool) -> dict[str, Any]: ...
+    def describe(
+        self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool
+    ) -> dict[str, Any]: ...
 
     def spelling(self, token: int) -> str:
         added = self.tokenizer.added.get(token)
@@ -48,7 +50,9 @@ class ChatChoice(Choice):
         ending = "".join(map(self.spelling, request.tokens[-16:]))
         self._splitter = ReasoningSplitter(opened=ending.rstrip().endswith(OPEN))
 
-    def describe(self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool) -> dict[str, Any]:
+    def describe(
+        self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool
+    ) -> dict[str, Any]:
         reasoning, content = self._splitter.push("".join(pieces), last=self.ended)
         message = {"role": "assistant"} if first else {}
         message |= {"content": content} if content or first else {}
@@ -61,11 +65,15 @@ class ChatChoice(Choice):
             data = list(self.tokenizer.token_bytes(token))
             return {"token": self.spelling(token), "logprob": max(_LOWEST, logprob), "bytes": data}
 
-        return entry(score.token_id, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top_logprobs.items()]}
+        return entry(score.token_id, score.logprob) | {
+            "top_logprobs": [entry(*top) for top in score.top_logprobs.items()]
+        }
 
 
 class TextChoice(Choice):
-    def __init__(self, index: int, request: Generation, tokenizer: Tokenizer, echo: str | None, prompt_only: bool) -> None:
+    def __init__(
+        self, index: int, request: Generation, tokenizer: Tokenizer, echo: str | None, prompt_only: bool
+    ) -> None:
         """With `prompt_only`, the one token that scoring the prompt made is left out."""
         super().__init__(index, request, tokenizer)
         self._echo, self._prompt_only, self._offset = echo, prompt_only, 0
@@ -74,7 +82,9 @@ class TextChoice(Choice):
     def reply_tokens(self) -> int:
         return 0 if self._prompt_only else self.taken
 
-    def describe(self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool) -> dict[str, Any]:
+    def describe(
+        self, pieces: list[str], scores: list[TokenLogprobs] | None, first: bool, streaming: bool
+    ) -> dict[str, Any]:
         text = (self._echo or "") * first + "".join(pieces) * (not self._prompt_only)
         if scores is None:
             return {"text": text, "logprobs": None}

@@ -23,9 +23,17 @@ class HttpError(ForerunError):
         return cls(503 if isinstance(error, NotEnoughMemoryError) else 400, str(error))
 
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        kind = (
+            "server_error"
+            if self.status >= 500
+            else "rate_limit_error"
+            if self.status == 429
+            else "invalid_request_error"
+        )
         message = str(self).encode(errors="replace").decode()  # it may quote half a surrogate pair
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, {"Retry-After": str(_RETRY_SECONDS)} if self.status == 429 else None)
+        return JSONResponse(
+            self.body(), self.status, {"Retry-After": str(_RETRY_SECONDS)} if self.status == 429 else None
+        )

@@ -20,7 +20,9 @@ class Access:
     def refusal(self, method: str, path: str, headers: Headers) -> HttpError | None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         if not self._knows(name := re.sub(r":\d*$", "", host).strip("[]")):
-            return HttpError(403, f"This server does not answer to the name {name:.100}. To allow it, add --allow-host.")
+            return HttpError(
+                403, f"This server does not answer to the name {name:.100}. To allow it, add --allow-host."
+            )
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *self.origins):
             return HttpError(403, "Pages from that origin may not call this server. To allow one, add --allow-origin.")
         if self.api_key and path != "/health" and method != "OPTIONS":

@@ -18,9 +18,13 @@ _COUNTS = {
 class Metrics:
     def __init__(self, load: Callable[[], float]) -> None:
         self.registry = registry = CollectorRegistry()
-        self._counters = {field: Counter(*text, namespace="forerun", registry=registry) for field, text in _COUNTS.items()}
+        self._counters = {
+            field: Counter(*text, namespace="forerun", registry=registry) for field, text in _COUNTS.items()
+        }
         buckets = (0.05, 0.2, 1, 5, 20, 60, 300)
-        self._prompts = Histogram("forerun_prompt_seconds", "Work before a first token.", buckets=buckets, registry=registry)
+        self._prompts = Histogram(
+            "forerun_prompt_seconds", "Work before a first token.", buckets=buckets, registry=registry
+        )
         Gauge("forerun_sequences", "Running or waiting.", registry=registry).set_function(load)
 
     def record(self, timings: Timings) -> None:

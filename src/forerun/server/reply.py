@@ -17,15 +17,27 @@ from forerun.server.schemas import Body
 from forerun.server.worker import Job, Worker
 
 KEEP_ALIVE_SECONDS = 4.0
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
 class Reply(Response):
     """A client that goes away cancels its work, streamed or not."""
 
-    def __init__(self, choices: Sequence[Choice], body: Body, envelope: dict[str, Any], worker: Worker, metrics: Metrics) -> None:
+    def __init__(
+        self, choices: Sequence[Choice], body: Body, envelope: dict[str, Any], worker: Worker, metrics: Metrics
+    ) -> None:
         super().__init__()
-        self._choices, self._asked, self._envelope, self._worker, self._metrics = choices, body, envelope, worker, metrics
+        self._choices, self._asked, self._envelope, self._worker, self._metrics = (
+            choices,
+            body,
+            envelope,
+            worker,
+            metrics,
+        )
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,13 +78,19 @@ class Reply(Response):
     async def _stream(self, send: Send) -> None:
         async def emit(*events: object, last: bool = False) -> None:
             lines = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * last
-            await send({"type": "http.response.body", "body": (lines or ": keep-alive\n\n").encode(), "more_body": not last})
+            await send(
+                {"type": "http.response.body", "body": (lines or ": keep-alive\n\n").encode(), "more_body": not last}
+            )
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         await emit()
         try:
             while True:
-                chunks = [{**self._envelope, "choices": [new]} for choice in self._choices if (new := choice.take(streaming=True))]
+                chunks = [
+                    {**self._envelope, "choices": [new]}
+                    for choice in self._choices
+                    if (new := choice.take(streaming=True))
+                ]
                 if all(choice.ended for choice in self._choices):
                     break
                 if chunks or not await self._wait():

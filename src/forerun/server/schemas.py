@@ -84,7 +84,9 @@ class ChatBody(Body):
 
     def options(self) -> dict[str, Any]:
         if self.tools or self.functions:
-            raise HttpError(400, "Forerun does not support tool calls yet. Send the request without tools.", param="tools")
+            raise HttpError(
+                400, "Forerun does not support tool calls yet. Send the request without tools.", param="tools"
+            )
         if (self.response_format or {}).get("type", "text") != "text":
             raise HttpError(400, "Forerun does not support JSON schemas yet.", param="response_format")
         for content in (message.get("content") for message in self.messages):
@@ -107,7 +109,9 @@ class CompletionBody(Body):
 
     def options(self) -> dict[str, Any]:
         if self.suffix:
-            raise HttpError(400, "Forerun does not support suffix. Put the model's own markers in the prompt.", param="suffix")
+            raise HttpError(
+                400, "Forerun does not support suffix. Put the model's own markers in the prompt.", param="suffix"
+            )
         return super().options() | {"logprobs": self.logprobs}
 
     def prompts(self) -> list[Any]:

@@ -44,7 +44,9 @@ class Worker:
     def submit(self, job: Job) -> None:
         with self._changed:
             if (load := self.load) and load + len(job.requests) > self._capacity:
-                raise HttpError(429, f"The queue is full, with {load} sequences. Try again, or raise --max-queue.", "queue_full")
+                raise HttpError(
+                    429, f"The queue is full, with {load} sequences. Try again, or raise --max-queue.", "queue_full"
+                )
             self._engine.submit(job.requests)
             self._jobs.append(job)
             self._changed.notify()
@@ -70,4 +72,6 @@ class Worker:
                 _log.exception("A step failed")
                 with self._changed:
                     for request in (request for job in self._jobs for request in job.requests if not request.done):
-                        request.error = HttpError(500, f"The engine failed ({type(error).__name__}). See the server's log.")
+                        request.error = HttpError(
+                            500, f"The engine failed ({type(error).__name__}). See the server's log."
+                        )

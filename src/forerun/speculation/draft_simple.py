@@ -38,7 +38,9 @@ class DraftSimple(ModelDrafter):
 
     def backlog(self, request: DraftRequest) -> int:
         sequence = self._sequences.get(request.key)
-        read = min(sequence.confirmed, sequence.cache.length) if sequence else self._runner.prompts.known(request.tokens)
+        read = (
+            min(sequence.confirmed, sequence.cache.length) if sequence else self._runner.prompts.known(request.tokens)
+        )
         return max(1, len(request.tokens) - read)
 
     def next_logits(self, rounds: Sequence[Round]) -> list[Floats | None]:

@@ -130,7 +130,9 @@ class HeadDrafter(ModelDrafter):
                 wanted = {"logits": int(bool(each)), "hidden": int(bool(each)) if is_last else len(tokens)}
                 shortlist = self.shortlist(each) if each else Shortlist()
                 feeds[sequence] = Feed(layer.cache, tokens, wanted, 0, states[: len(tokens)], shortlist)
-        for (sequence, feed), rows in zip(feeds.items(), self._layers[depth].forward(list(feeds.values())), strict=True):
+        for (sequence, feed), rows in zip(
+            feeds.items(), self._layers[depth].forward(list(feeds.values())), strict=True
+        ):
             layer = sequence.layers[depth]
             first = sequence.skipped + layer.confirmed + depth + 1
             true_rows = min(len(feed.tokens), max(0, len(sequence.tokens) - first))
