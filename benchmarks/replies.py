@@ -1,47 +1,21 @@
 """Races whole greedy replies against llama-server, with and without each engine's speculation."""
 
 import json
-import socket
 import statistics
-import subprocess
 import sys
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from common import machine, parser, peer_program, ratio, table_head, table_row
+from servers import LOOPBACK, server
 
 from forerun import LLM, ForerunError
 from forerun.textfile import read_text
 
 Reply = tuple[str, float]  # its text, and tokens per second from the first token to the last
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 NGRAMS = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"]
-
-
-@contextmanager
-def server(command: list[Any]) -> Iterator[str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [*command, "--host", "127.0.0.1", "--port", port, "-c", 4096, "-np", 1, "-ngl", 0, "--offline"]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                try:
-                    LOOPBACK.open(f"http://127.0.0.1:{port}/health").close()
-                    break
-                except OSError:
-                    time.sleep(0.2)
-            else:
-                sys.exit(f"This failed: {' '.join(map(str, command))}")
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
 
 
 def peer_reply(url: str, prompt: str, tokens: int) -> Reply:
@@ -99,9 +73,12 @@ def main() -> None:
     except ForerunError as error:
         sys.exit(str(error))
     print(machine(threads))
-    with ExitStack() as servers:
+    with ExitStack() as stack:
         for name, flags in peer_flags.items():
-            engines["llama.cpp", name] = partial(peer_reply, servers.enter_context(server([*peer, *flags])))
+            engines["llama.cpp", name] = partial(
+                peer_reply,
+                stack.enter_context(server([*peer, *flags, "-c", 4096, "-np", 1, "-ngl", 0, "--offline"])).url,
+            )
         race(engines, prompts, arguments.tokens)
 
 

@@ -26,6 +26,17 @@ std::span<T> span_of(const Array<T>& array) {
   return {array.data(), array.size()};
 }
 
+std::span<const uint8_t> span_of(const nb::bytes& bytes) {
+  return {static_cast<const uint8_t*>(bytes.data()), bytes.size()};
+}
+
+nb::bytes bytes_of(std::span<const uint8_t> memory) { return nb::bytes(memory.data(), memory.size()); }
+
+void fill(std::span<uint8_t> to, std::span<const uint8_t> from) {
+  require(to.size() == from.size() && to.data() != from.data(), "a copy is out of range");
+  std::ranges::copy(from, to.begin());
+}
+
 std::vector<float> copy_of(const Array<const float>& array) { return {array.data(), array.data() + array.size()}; }
 
 void bind_weights(nb::module_& m) {
@@ -113,8 +124,14 @@ void bind_program(nb::module_& m) {
       .def("select", ops::select)
       .def("add_output", &Program::add_output)
       .def("finish", &Program::finish)
-      .def("copy_page", &Program::copy_page)
-      .def("copy_state", &Program::copy_state)
+      .def("copy_page", [](Program& self, int from, int to) { fill(self.page(to), self.page(from)); })
+      .def("dump_page", [](Program& self, int index) { return bytes_of(self.page(index)); })
+      .def("fill_page",
+           [](Program& self, int index, const nb::bytes& dumped) { fill(self.page(index), span_of(dumped)); })
+      .def("copy_state", [](Program& self, int from, int to) { fill(self.state(to), self.state(from)); })
+      .def("dump_state", [](Program& self, int index) { return bytes_of(self.state(index)); })
+      .def("fill_state",
+           [](Program& self, int index, const nb::bytes& dumped) { fill(self.state(index), span_of(dumped)); })
       .def("run", [](Program& self, const std::vector<Segment>& segments, const Array<const float>& input,
                      const std::vector<Array<float>>& arrays) {
         std::vector<std::span<float>> outputs;

@@ -71,14 +71,14 @@ void Program::finish(int pages, int states) {
   states_ = os::Region(state_bytes_ * states);
 }
 
-void Program::copy_page(int from, int to) {
-  require(std::min(from, to) >= 0 && std::max(from, to) < pages_ && from != to, "a page is out of range");
-  std::copy_n(cache_.data() + from * page_bytes_, page_bytes_, cache_.data() + to * page_bytes_);
+std::span<uint8_t> Program::page(int index) {
+  require(index >= 0 && index < pages_, "a page is out of range");
+  return {cache_.data() + index * page_bytes_, page_bytes_};
 }
 
-void Program::copy_state(int from, int to) {
-  require(std::min(from, to) >= 0 && std::max(from, to) < state_slots_ && from != to, "a state is out of range");
-  std::copy_n(states_.data() + from * state_bytes_, state_bytes_, states_.data() + to * state_bytes_);
+std::span<uint8_t> Program::state(int slot) {
+  require(slot >= 0 && slot < state_slots_, "a state is out of range");
+  return {states_.data() + slot * state_bytes_, state_bytes_};
 }
 
 void Program::assign_slots() {

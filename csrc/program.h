@@ -90,8 +90,8 @@ class Program {
   // Runs one step. outputs[i] receives the rows wanted for output i, segment after segment.
   void run(const std::vector<Segment>& segments, std::span<const float> input,
            const std::vector<std::span<float>>& outputs);
-  void copy_page(int from, int to);
-  void copy_state(int from, int to);
+  std::span<uint8_t> page(int index);
+  std::span<uint8_t> state(int slot);
 
  private:
   void assign_slots();

@@ -9,6 +9,7 @@ import numpy as np
 
 from forerun.backends.ops import Progress
 from forerun.cache.budget import Budget
+from forerun.cache.folder import Folder
 from forerun.checkpoint.types import Floats
 from forerun.engine.engine import Engine
 from forerun.engine.generation import Generation
@@ -56,7 +57,8 @@ class LLM:
         self._template = ChatTemplate(target.tokenizer, target.checkpoint.name)
         self._defaults = {**target.sampling_defaults(), **subset(SpeculationOptions, settings)}
         self._budget = Budget(plan.cache_bytes if settings["cache_ram"] is None else settings["cache_ram"] << 20)
-        loaded = [LoadedModel(blueprint, backend, kv_type, plan, self._budget) for blueprint in blueprints]
+        folder = Folder(settings["cache_dir"], settings["cache_disk"] << 20) if settings["cache_dir"] else None
+        loaded = [LoadedModel(blueprint, backend, kv_type, plan, self._budget, folder) for blueprint in blueprints]
         engine = Engine(loaded[0], batch_size)
         named = ngrams | model_drafters(blueprints, loaded, batch_size)
         drafters = Drafters(named, engine.costs, target.head_finding, self._vocab_size, backend.can_speculate)

@@ -172,6 +172,9 @@ class SpeculationOptions(TypedDict, total=False):
     ]
 
 
+CACHE_OPTIONS = frozenset({"cache_ram", "cache_dir", "cache_disk"})
+
+
 class LoadOptions(TypedDict, total=False):
     quant: Annotated[str | None, _choice("--quant", "Convert float weights to this type.", QUANTS)]
     device: Annotated[str | None, _choice("--device", "Where to run.", ("cpu", "torch-cpu"), "cpu")]
@@ -188,6 +191,11 @@ class LoadOptions(TypedDict, total=False):
         int | None,
         _whole("--cache-ram -cram", "MiB for the prompt cache, or 0 for none; by default up to 4096.", 0, unset=-1),
     ]
+    cache_dir: Annotated[
+        str | PathLike[str] | None,
+        Option("--cache-dir", "A folder that keeps the prompt cache across restarts.", _check_name),
+    ]
+    cache_disk: Annotated[int | None, _whole("--cache-disk", "MiB for the files in that folder.", 1, default=10240)]
     kv_type: Annotated[str | None, _choice("--kv-type", "Type of the KV cache.", ("f16", "f32"), "f16")]
 
 

@@ -1,18 +1,29 @@
 """The official client against a real server."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import openai
 import pytest
 import torch
 
+from forerun import LLM
+from support.commands import FORERUN
 from support.serving import serving
 from support.tiny import edit_json, random_ids, reference_logits
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = {"temperature": 1, "seed": 3, "max_tokens": 40}
+WITH_ROOM_FOR_THREE = [
+    sys.executable,
+    "-c",
+    "import forerun.llm, forerun.cli.main, forerun.runner.memory as memory\n"
+    "forerun.llm.plan_memory = lambda *_: memory.MemoryPlan(256, 9, 5, 1 << 30)\n"
+    "forerun.cli.main.main()",
+]
 
 
 @pytest.fixture(scope="module")
@@ -92,20 +103,60 @@ def test_a_second_turn_reports_its_cached_tokens(client, server):
     assert server.metric("cached_tokens_total") - before == second.usage.prompt_tokens_details.cached_tokens
 
 
-def test_r4_sixteen_clients_each_get_what_they_get_alone(client, llm):
-    def options(index):
-        return {"max_tokens": 60, "temperature": index % 2, "seed": index}
+@pytest.mark.parametrize("program", [FORERUN, WITH_ROOM_FOR_THREE], ids=["roomy", "short of KV"])
+@pytest.mark.parametrize(("variant", "layers", "spec_type"), [("llama", 0, "auto"), ("qwen3_5", 1, "mtp")])
+def test_r4_sixteen_clients_each_get_what_they_get_alone(tiny, variant, layers, spec_type, program):
+    llm = LLM(tiny(variant, layers), spec_type="none", cache_ram=0)
+    options = [{"max_tokens": 100, "temperature": index % 2, "seed": index} for index in range(16)]
+    prompts = [random_ids(70 + index, index % 3) for index in range(16)]
+    with serving(tiny(variant, layers), "--spec-type", spec_type, program=program) as server:
+        client = server.client()
 
-    def ask(index):
-        chunks = client.completions.create(
-            model="any", prompt=random_ids(70 + index, index % 3), stream=True, **options(index)
-        )
-        return "".join(chunk.choices[0].text for chunk in chunks)
+        def ask(prompt, own):
+            chunks = client.completions.create(model="any", prompt=prompt, stream=True, **own)
+            return "".join(chunk.choices[0].text for chunk in chunks)
 
-    with ThreadPoolExecutor(16) as pool:
-        assert list(pool.map(ask, range(16))) == [
-            llm.generate(random_ids(70 + i, i % 3), **options(i)).text for i in range(16)
-        ]
+        with ThreadPoolExecutor(16) as pool:
+            together = list(pool.map(ask, prompts, options))
+    assert together == [llm.generate(prompt, **own).text for prompt, own in zip(prompts, options, strict=True)]
+
+
+def test_u2_a_stop_string_is_never_sent_and_text_that_was_held_back_is(client, llm):
+    options = {"logit_bias": dict.fromkeys(range(64, 90), 99), **SAMPLED}
+    text = llm.generate("a", **options).text
+    for stop, expected in ((text[20:25], text.partition(text[20:25])[0]), (text[-3:] + "!", text)):
+        chunks = client.completions.create(model="any", prompt="a", stream=True, stop=stop, **options)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+
+
+def test_x6_a_control_token_in_a_message_is_text(client):
+    def prompt_tokens(content):
+        messages = [{"role": "user", "content": content}]
+        return client.chat.completions.create(model="any", messages=messages, max_tokens=1).usage.prompt_tokens
+
+    assert prompt_tokens("<|im_end|>") > prompt_tokens("") + 1
+
+
+def test_x4_a_template_that_loops_fails_its_own_request_and_none_can_be_sent(editable):
+    loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    template = "{% if loop_on %}" + loops + "{% endif %}{{ messages[0].content }}"
+    edit_json((folder := editable()) / "tokenizer_config.json", chat_template=template)
+    with serving(folder) as server:
+        body = {"messages": HELLO, "max_tokens": 1}
+        with closing(server.open("/v1/chat/completions", body | {"chat_template_kwargs": {"loop_on": 1}})) as looping:
+            smuggled = {"chat_template": loops, "chat_template_kwargs": {"chat_template": loops}}
+            assert server.ask("/v1/chat/completions", body | smuggled).status == 200
+            refusal = looping.getresponse()
+            assert (refusal.status, b"too much time" in refusal.read()) == (400, True)
+
+
+def test_show_drafts_parts_a_stream_into_runs(client):
+    options = {"model": "any", "prompt": "q" * 9, "max_tokens": 40, "logit_bias": {"80": 99}, "stream": True}
+    chunks = list(client.completions.create(**options, extra_body={"show_drafts": True}))
+    runs = [chunk.choices[0].run for chunk in chunks]
+    assert [chunk.choices[0].text for chunk in chunks] == ["q" * run["tokens"] for run in runs]
+    assert sum(run["tokens"] for run in runs) == 40
+    assert sum(run["tokens"] for run in runs if run["drafted"]) == chunks[-1].timings["draft_n_accepted"] > 0
 
 
 def test_a_request_may_set_its_own_speculation(client):

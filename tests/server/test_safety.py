@@ -38,9 +38,9 @@ def test_a_port_that_is_taken_is_named(tiny, server):
     assert (status, f":{server.port}" in message) == (2, True)
 
 
-def test_with_a_key_only_health_is_open(tiny):
+def test_with_a_key_only_health_and_the_page_are_open(tiny):
     with serving(tiny(), "--api-key", "secret") as server:
-        assert [server.ask(path).status for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+        assert [server.ask(path).status for path in ("/health", "/", "/metrics", "/v1/models")] == [200, 200, 401, 401]
         assert server.client("secret").models.list().data
         with pytest.raises(openai.AuthenticationError):
             server.client("secre").models.list()

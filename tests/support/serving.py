@@ -46,8 +46,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
-    command = [*FORERUN, "serve", model, "--port", 0, *flags]
+def serving(model, *flags, program=FORERUN):
+    command = [*program, "serve", model, "--port", 0, *flags]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(int(found[1]) for line in process.stderr if (found := re.search(r":(\d+)/v1", line)))

@@ -110,3 +110,56 @@ def test_a_marker_in_a_message_leaves_the_templates_own_tokens_alone():
     template = ChatTemplate(Tokenizer(core, chat_template="<s>[{{ messages[0].content }}]"), "model")
     ids = template.encode([{"role": "user", "content": "a<s>"}])
     assert [core.id_to_token(token) for token in ids] == ["<s>", *"[a<s>]"]
+
+
+TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+ALTERNATES = """{% for m in messages[(messages[0].role == 'system') | int :] %}
+{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Roles must alternate') }}{% endif %}
+{% endfor %}"""
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+SKIPS_LATE_SYSTEM = TURNS.replace(
+    "in messages", "in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "given", "expected"),
+    [
+        (TURNS, "system system user user", "[system]0[system]1[user]2[user]3"),
+        ("{# developer #}" + TURNS, "developer user", "[developer]0[user]1"),
+        (TURNS, "developer user", "[system]0[user]1"),
+        (ALTERNATES + TURNS, "system developer user user", "[system]0\n\n1[user]2\n\n3"),
+        (ALTERNATES + TURNS, "system user assistant system user", "[system]0[user]1[assistant]2[user]3\n\n4"),
+        (NO_SYSTEM + ALTERNATES + TURNS, "system user assistant user", "[user]0\n\n1[assistant]2[user]3"),
+        (SKIPS_LATE_SYSTEM, "user assistant system user", "[user]0[assistant]1[user]2\n\n3"),
+    ],
+)
+def test_t2_turns_are_fitted_to_a_strict_template(tiny, llm, source, given, expected):
+    messages = [{"role": role, "content": str(index)} for index, role in enumerate(given.split())]
+    assert llm.detokenize(template_of(tiny(), source).encode(messages)) == expected
+
+
+def test_t2_what_cannot_be_fitted_gets_the_templates_message(tiny):
+    with pytest.raises(ArgumentError, match="Roles must alternate"):
+        template_of(tiny(), ALTERNATES).encode([{"role": "assistant", "content": "Hi"}])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 'a' * 10**10 }}",
+        "{{ 'a' * 10**7 }}",
+        "{{ 9 ** (9 ** 99) }}",
+        "{{ 'a'.center(10**10) | length }}",
+    ],
+)
+def test_x4_a_template_that_runs_away_is_stopped(tiny, llm, source):
+    with pytest.raises(ModelError, match="too much"):
+        template_of(tiny(), source).encode(MESSAGES)
+    assert llm.chat(MESSAGES, max_tokens=1).token_ids
+
+
+def test_a_long_message_has_the_tokens_of_its_parts(tiny, llm):
+    ids = template_of(tiny(), "{{ messages[0].content }}").encode([{"role": "user", "content": "é a\n" * 300_000}])
+    assert ids == llm.tokenize("é a\n") * 300_000

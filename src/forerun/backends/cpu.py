@@ -115,6 +115,18 @@ class CpuProgram:
     def copy_state(self, source: int, destination: int) -> None:
         self._program.copy_state(source, destination)
 
+    def dump_page(self, page: int) -> bytes:
+        return self._program.dump_page(page)
+
+    def fill_page(self, page: int, dumped: bytes) -> None:
+        self._program.fill_page(page, dumped)
+
+    def dump_state(self, slot: int) -> bytes:
+        return self._program.dump_state(slot)
+
+    def fill_state(self, slot: int, dumped: bytes) -> None:
+        self._program.fill_state(slot, dumped)
+
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         outputs = {
             name: np.empty((sum(segment.wanted.get(name, 0) for segment in segments), width), np.float32)
@@ -144,6 +156,7 @@ class CpuBackend:
             raise ArgumentError(f"Cannot start {threads} threads ({error}). Set threads (-t) lower.") from None
         self._arena = _native.Arena()
         self._matrices: dict[Tensor, _native.Matrix] = {}
+        self.arithmetic = self._isa
         self.description = f"{self._isa} kernels, {threads} thread{'s' * (threads > 1)}"
 
     def load(self, network: Network, kv_type: str, pages: int, states: int = 0) -> CpuProgram:

@@ -1,8 +1,10 @@
 """Runs a network's operations one by one in PyTorch, in float32: each native operation's oracle."""
 
 import functools
+import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -187,6 +189,15 @@ class _Step:
         return _Rows(torch.cat([rows[len(rows) - count :] for rows, count in parts]), counts)
 
 
+def _dump(held: Mapping[tuple[int, int], object], place: int) -> bytes:
+    torch.save({call: value for (call, where), value in held.items() if where == place}, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _undump(dumped: bytes, place: int) -> dict[tuple[int, int], Any]:
+    return {(call, place): value for call, value in torch.load(io.BytesIO(dumped), weights_only=True).items()}
+
+
 class EagerProgram:
     def __init__(self, network: Network, kv_type: str, weight: Callable[[Tensor], torch.Tensor]) -> None:
         self._network, self._weight = network, weight
@@ -202,6 +213,18 @@ class EagerProgram:
     def copy_state(self, source: int, destination: int) -> None:
         self._states |= {(call, destination): kept for (call, slot), kept in self._states.items() if slot == source}
 
+    def dump_page(self, page: int) -> bytes:
+        return _dump(self._slots, page)
+
+    def fill_page(self, page: int, dumped: bytes) -> None:
+        self._slots |= _undump(dumped, page)
+
+    def dump_state(self, slot: int) -> bytes:
+        return _dump(self._states, slot)
+
+    def fill_state(self, slot: int, dumped: bytes) -> None:
+        self._states |= _undump(dumped, slot)
+
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         outputs = self._network.forward(_Step(segments, self._weight, self._slots, self._states, self._kv_dtype))
         return {name: rows.data.numpy() for name, rows in outputs.items()}
@@ -209,6 +232,7 @@ class EagerProgram:
 
 class EagerBackend:
     description = "PyTorch reference"
+    arithmetic = f"PyTorch {torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
     can_speculate = True
 
     def __init__(self) -> None:

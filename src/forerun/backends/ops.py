@@ -164,10 +164,23 @@ class Program(Protocol):
 
     def copy_state(self, source: int, destination: int) -> None: ...
 
+    def dump_page(self, page: int) -> bytes:
+        """In a form that only the same build need read."""
+
+    def fill_page(self, page: int, dumped: bytes) -> None: ...
+
+    def dump_state(self, slot: int) -> bytes: ...
+
+    def fill_state(self, slot: int, dumped: bytes) -> None: ...
+
 
 class Backend(Protocol):
     @property
     def description(self) -> str: ...
+
+    @property
+    def arithmetic(self) -> str:
+        """Back ends that agree in this compute the same bits."""
 
     @property
     def can_speculate(self) -> bool:

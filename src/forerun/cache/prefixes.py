@@ -2,6 +2,7 @@
 
 import weakref
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,17 @@ def common_length(a: "array[int] | bytes", b: "array[int] | bytes") -> int:
     first, second = np.frombuffer(a, np.intc), np.frombuffer(b, np.intc)
     length = min(len(first), len(second))
     return int(next(iter(np.flatnonzero(first[:length] != second[:length])), length))
+
+
+def page_key(tokens: "array[int]", page: int, rows: int, lookahead: int) -> bytes:
+    return tokens[page * PAGE_TOKENS : page * PAGE_TOKENS + rows + lookahead].tobytes()
+
+
+def nearest(keys: Collection[bytes], key: bytes) -> tuple[int, bytes]:
+    """How many tokens of `key` the best of `keys` has, and that one. In sorted order it is a neighbour."""
+    below = max((other for other in keys if other < key), default=b"")
+    above = min((other for other in keys if other >= key), default=b"")
+    return max((common_length(other, key), other) for other in (below, above))
 
 
 @dataclass(eq=False)
@@ -56,12 +68,9 @@ class PrefixTree:
             node = node.children[key]
             pages.append(node.page)
         rows = len(pages) * PAGE_TOKENS
-        # In sorted order, the key that agrees longest is next to ours.
-        below = max((other for other in node.children if other < key), default=b"")
-        above = min((other for other in node.children if other >= key), default=b"")
-        agreed, nearest = max((common_length(other, key) - self._lookahead, other) for other in (below, above))
-        if agreed > 0:
-            node, rows = node.children[nearest], rows + agreed
+        length, key = nearest(node.children, key)
+        if length > self._lookahead:
+            node, rows = node.children[key], rows + length - self._lookahead
             pages.append(node.page)
         self._touch(node)
         return pages, rows
@@ -95,7 +104,7 @@ class PrefixTree:
         return node is not None
 
     def _key(self, tokens: "array[int]", page: int, rows: int) -> bytes:
-        return tokens[page * PAGE_TOKENS :][: rows + self._lookahead].tobytes()
+        return page_key(tokens, page, rows, self._lookahead)
 
     def _rows(self, key: bytes) -> int:
         return len(key) // _TOKEN_BYTES - self._lookahead

@@ -5,32 +5,45 @@ from typing import NamedTuple
 
 from forerun.backends.ops import PAGE_TOKENS, Program
 from forerun.cache.budget import Budget
+from forerun.cache.disk import DiskCache
+from forerun.cache.folder import Folder
 from forerun.cache.pages import PagePool, PageTable, pages_for
 from forerun.cache.prefixes import PrefixTree
 from forerun.cache.snapshots import Snapshots
 
 
-class CacheSizes(NamedTuple):
+class CacheSetup(NamedTuple):
     budget: Budget
     page_bytes: int
     state_bytes: int = 0
     lookahead: int = 0
+    folder: Folder | None = None
+    fingerprint: bytes = b""  # of the network, among those that share the folder
 
 
 class PromptCache:
-    def __init__(self, pool: PagePool, program: Program, sizes: CacheSizes) -> None:
-        self._program, self.enabled = program, sizes.budget.limit > 0
-        self._tree = PrefixTree(pool, sizes.page_bytes, sizes.budget, sizes.lookahead)
+    def __init__(self, pool: PagePool, program: Program, setup: CacheSetup) -> None:
+        self._program, self._in_memory = program, setup.budget.limit > 0
+        self._disk = setup.folder and DiskCache(
+            setup.folder, setup.fingerprint, program, setup.lookahead, recurrent=pool.recurrent
+        )
+        self.enabled = self._in_memory or self._disk is not None
+        self._tree = PrefixTree(pool, setup.page_bytes, setup.budget, setup.lookahead)
         self._snapshots = (
-            Snapshots(pool, sizes.state_bytes, sizes.budget, program.copy_state) if pool.recurrent else None
+            Snapshots(pool, setup.state_bytes, setup.budget, program.copy_state) if pool.recurrent else None
         )
 
     def known(self, tokens: "array[int]") -> int:
         """How many of the tokens have their keys and values here."""
-        return self._tree.match(tokens)[1]
+        return max(self._tree.match(tokens)[1], self._disk.known(tokens) if self._disk else 0)
 
     def recall(self, table: PageTable, tokens: "array[int]", most: int, room: int = 0) -> bool:
-        """Fills an empty table with up to `most` tokens. False, and still empty, unless it can then have `room` slots."""
+        """Fills an empty table with up to `most` tokens. False, and still empty, if it cannot have `room` slots."""
+        if (fits := self._recall_from_memory(table, tokens, most, room)) and self._disk:
+            self._disk.extend(table, tokens, most)
+        return fits
+
+    def _recall_from_memory(self, table: PageTable, tokens: "array[int]", most: int, room: int) -> bool:
         pages, rows = self._tree.match(tokens)
         snapshot, rows = self._snapshots.latest(tokens, min(rows, most)) if self._snapshots else (None, min(rows, most))
         self._tree.lend(table, pages[: rows // PAGE_TOKENS])
@@ -52,7 +65,9 @@ class PromptCache:
 
     def remember(self, table: PageTable, tokens: "array[int]", *, snapshot: bool = False) -> None:
         """Shares the full pages of a sequence that goes on."""
-        if self.enabled:
+        if self._disk:
+            self._disk.save(table, tokens, snapshot=snapshot)
+        if self._in_memory:
             self._tree.adopt(table, tokens, ended=False)
             if snapshot and self._snapshots and table.length:
                 self._snapshots.save(table, tokens)
@@ -61,5 +76,6 @@ class PromptCache:
         """Takes all that a sequence has computed, and empties its table."""
         if self.enabled and table.length >= max(1, table.settled):
             self.remember(table, tokens, snapshot=True)
-            self._tree.adopt(table, tokens, ended=True)
+            if self._in_memory:
+                self._tree.adopt(table, tokens, ended=True)
         table.keep(0)

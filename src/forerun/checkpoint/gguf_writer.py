@@ -1,7 +1,6 @@
 """Writes a GGUF file tensor by tensor, and only ever leaves a whole one."""
 
-import os
-import secrets
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from gguf import GGUFValueType
 
 from forerun.checkpoint.types import Bytes, WeightType, tensor_bytes
 from forerun.errors import ForerunError
+from forerun.files import replacing
 
 _SCALAR_TYPES = {
     bool: GGUFValueType.BOOL,
@@ -62,18 +62,8 @@ def write_gguf(
     tensors: Sequence[TensorToWrite],
     on_progress: Callable[[int, int], None],
 ) -> None:
-    partial = path.with_name(f".forerun-{secrets.token_hex(4)}.partial")
-    writer = gguf.GGUFWriter(partial, architecture)
     try:
-        try:
+        with replacing(path) as partial, contextlib.closing(gguf.GGUFWriter(partial, architecture)) as writer:
             _write(writer, metadata, tensors, on_progress)
-        finally:
-            writer.close()
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         raise ForerunError(f"Cannot write {path}: {error.strerror or 'the disk is full'}.") from None
-    finally:
-        if partial.exists():
-            partial.unlink()

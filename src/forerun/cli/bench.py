@@ -14,7 +14,7 @@ from forerun.jobs.bench import bench as compare
 from forerun.jobs.plot import check_plot_path, plot
 from forerun.jobs.prompts import BUILT_IN, Prompt, first_of_each_category, read_prompts
 from forerun.llm import LLM
-from forerun.options import CallOptions, ModelOptions, SamplingOptions, definitions, resolve, subset
+from forerun.options import CACHE_OPTIONS, CallOptions, ModelOptions, SamplingOptions, definitions, resolve, subset
 
 _COLUMNS = {
     "tokens_per_second": ("Tokens/s", "{:.1f}"),
@@ -38,7 +38,7 @@ def _print(report: Mapping[str, Any]) -> None:
 
 
 @with_options(SamplingOptions, only=definitions(SamplingOptions).keys() - {"logprobs"})
-@with_options(ModelOptions, only=definitions(ModelOptions).keys() - {"cache_ram"})
+@with_options(ModelOptions, only=definitions(ModelOptions).keys() - CACHE_OPTIONS)
 def bench(
     model: ModelArgument,
     prompt: Annotated[list[str] | None, typer.Option("-p", "--prompt", help="A prompt to send; repeatable.")] = None,
@@ -68,9 +68,8 @@ def bench(
     if not all(text.strip() for text in prompt or ()):
         raise ArgumentError("A prompt (-p) is empty.")
     given = [*map(Prompt, prompt or ()), *(read_prompts(file) if file else ())]
-    llm = LLM(
-        model, **subset(ModelOptions, options | {"cache_ram": 0})
-    )  # or only the first type would read each prompt
+    uncached = options | {"cache_ram": 0}  # or only the first type would read each prompt
+    llm = LLM(model, **subset(ModelOptions, uncached))
     with progress("Comparing") as on_progress:
         report = compare(
             llm, first_of_each_category(given or BUILT_IN, count), kinds, subset(CallOptions, options), on_progress

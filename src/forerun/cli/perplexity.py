@@ -11,11 +11,11 @@ from forerun.cli.flags import JsonFlag, ModelArgument, with_options
 from forerun.cli.output import progress
 from forerun.jobs.perplexity import measure_perplexity
 from forerun.llm import LLM
-from forerun.options import LoadOptions, definitions
+from forerun.options import CACHE_OPTIONS, LoadOptions, definitions
 from forerun.textfile import read_text
 
 
-@with_options(LoadOptions, only=definitions(LoadOptions).keys() - {"ctx_size", "cache_ram"})
+@with_options(LoadOptions, only=definitions(LoadOptions).keys() - {"ctx_size", *CACHE_OPTIONS})
 def perplexity(
     model: ModelArgument,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The text to score.")],

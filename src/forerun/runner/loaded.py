@@ -4,34 +4,46 @@ import threading
 
 from forerun.backends.ops import PAGE_TOKENS, Backend, Network
 from forerun.cache.budget import Budget
-from forerun.cache.prompts import CacheSizes
+from forerun.cache.folder import Folder
+from forerun.cache.prompts import CacheSetup
 from forerun.errors import NotEnoughMemoryError
 from forerun.models.decoder import Decoder
 from forerun.models.eagle3 import Eagle3, Tapped
 from forerun.models.mtp import MtpLayer
 from forerun.runner.blueprint import Blueprint
+from forerun.runner.fingerprint import fingerprint
 from forerun.runner.memory import MemoryPlan
 from forerun.runner.runner import Runner
 from forerun.system import format_bytes
 
 
 class LoadedModel:
-    def __init__(self, blueprint: Blueprint, backend: Backend, kv_type: str, plan: MemoryPlan, budget: Budget) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        backend: Backend,
+        kv_type: str,
+        plan: MemoryPlan,
+        budget: Budget,
+        folder: Folder | None,
+    ) -> None:
         self.config, self.ctx_size, self.head_finding = blueprint.network.config, plan.ctx_size, blueprint.head_finding
         self.lock = threading.RLock()  # over the pools, for a whole step
         self.lookahead, eagle3 = blueprint.lookahead, blueprint.eagle3
 
-        def load(network: Network, sized_as: Decoder | MtpLayer | Eagle3, state_bytes: int = 0) -> Runner:
+        identity = fingerprint(blueprint, backend, kv_type) if folder else b""
+
+        def load(role: str, network: Network, sized_as: Decoder | MtpLayer | Eagle3, state_bytes: int = 0) -> Runner:
             page_bytes = PAGE_TOKENS * blueprint.kv_bytes_per_token(kv_type, sized_as)
-            sizes = CacheSizes(budget, page_bytes, state_bytes, self.lookahead)
-            return Runner(network, backend, kv_type, plan.pages, plan.states if state_bytes else 0, sizes)
+            setup = CacheSetup(budget, page_bytes, state_bytes, self.lookahead, folder, identity + role.encode())
+            return Runner(network, backend, kv_type, plan.pages, plan.states if state_bytes else 0, setup)
 
         try:
             self.backbone = load(
-                Tapped(eagle3) if eagle3 else blueprint.network, blueprint.network, blueprint.state_bytes
+                "backbone", Tapped(eagle3) if eagle3 else blueprint.network, blueprint.network, blueprint.state_bytes
             )
-            self.eagle3 = load(eagle3, eagle3) if eagle3 else None
-            self.head = [load(layer, layer) for layer in blueprint.head]
+            self.eagle3 = load("eagle3", eagle3, eagle3) if eagle3 else None
+            self.head = [load(f"mtp {depth}", layer, layer) for depth, layer in enumerate(blueprint.head)]
         except MemoryError:
             raise NotEnoughMemoryError(
                 f"The system refused memory for {blueprint.checkpoint.name}, whose weights take "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.ops import UNDO_TOKENS, Backend, Network, Recurrence, Segment, Shortlist
 from forerun.cache.pages import PagePool, PageTable
-from forerun.cache.prompts import CacheSizes, PromptCache
+from forerun.cache.prompts import CacheSetup, PromptCache
 from forerun.checkpoint.types import Floats
 from forerun.errors import ArgumentError
 from forerun.system import default_threads
@@ -36,12 +36,12 @@ class Feed(NamedTuple):
 
 class Runner:
     def __init__(
-        self, network: Network, backend: Backend, kv_type: str, pages: int, states: int, sizes: CacheSizes
+        self, network: Network, backend: Backend, kv_type: str, pages: int, states: int, setup: CacheSetup
     ) -> None:
         self.pool = PagePool(pages, states)
         self.max_undo = UNDO_TOKENS if states else sys.maxsize
         self._program = backend.load(network, kv_type, pages, states)
-        self.prompts = PromptCache(self.pool, self._program, sizes)
+        self.prompts = PromptCache(self.pool, self._program, setup)
 
     def new_cache(self) -> PageTable:
         return PageTable(self.pool)

@@ -23,6 +23,7 @@ from forerun.server.guards import Access, Guard
 from forerun.server.metrics import Metrics
 from forerun.server.reply import Reply
 from forerun.server.schemas import Body, ChatBody, CompletionBody, read_body
+from forerun.server.web import add_page
 from forerun.server.worker import Worker
 
 
@@ -55,9 +56,9 @@ def _text_choices(llm: LLM, body: CompletionBody) -> list[Choice]:
 def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = HttpError(error.status_code, f"{request.method} {request.url.path:.100}: {error.detail}.")
-    return HttpError.of(
-        error if isinstance(error, ForerunError) else HttpError(400, "The body was cut off.")
-    ).response()
+    elif not isinstance(error, ForerunError):
+        error = HttpError(400, "The body was cut off.")
+    return HttpError.of(error).response()
 
 
 def create_app(llm: LLM, name: str, worker: Worker, access: Access) -> FastAPI:
@@ -66,6 +67,7 @@ def create_app(llm: LLM, name: str, worker: Worker, access: Access) -> FastAPI:
     app.add_middleware(Guard, access=access)
     for kind in (ForerunError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
+    add_page(app)
     card = {
         "id": name,
         "object": "model",

@@ -1,7 +1,7 @@
 """One sequence of a response, in the words of OpenAI's chat and completions formats."""
 
 from abc import ABC, abstractmethod
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 from forerun.engine.generation import Generation
@@ -24,15 +24,21 @@ class Choice(ABC):
     def reply_tokens(self) -> int:
         return self.taken
 
-    def take(self, streaming: bool) -> dict[str, Any] | None:
+    def take(self, streaming: bool, by_runs: bool = False) -> dict[str, Any] | None:
+        """`by_runs` stops where accepted drafts begin or end, and says which these tokens are."""
         request, start = self.request, self.taken
         done, end = request.done, len(request.pieces)  # in this order: the worker adds to both
         if self.ended or (end == start and not done):
             return None
+        extra = {}
+        if by_runs and end > start:
+            drafted, run = next(groupby(request.from_draft[start:end]))
+            extra = {"run": {"tokens": (count := len(list(run))), "drafted": drafted}}
+            done, end = done and start + count == end, start + count
         self.taken, self.ended = end, done
         reason = request.completion().finish_reason if done else None
         fields = self.describe(request.pieces[start:end], request.logprobs(start, end), start == 0, streaming)
-        return {"index": self.index, **fields, "finish_reason": reason}
+        return {"index": self.index, **fields, **extra, "finish_reason": reason}
 
     @abstractmethod
     def describe(

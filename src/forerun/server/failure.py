@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 from forerun.errors import ContextLengthError, ForerunError, NotEnoughMemoryError
 
 _RETRY_SECONDS = 5
+_KINDS = {429: "rate_limit_error"}
 
 
 class HttpError(ForerunError):
@@ -23,13 +24,7 @@ class HttpError(ForerunError):
         return cls(503 if isinstance(error, NotEnoughMemoryError) else 400, str(error))
 
     def body(self) -> dict[str, Any]:
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else "rate_limit_error"
-            if self.status == 429
-            else "invalid_request_error"
-        )
+        kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
         message = str(self).encode(errors="replace").decode()  # it may quote half a surrogate pair
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.server.failure import HttpError
+from forerun.server.web import PAGE_FILES
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Access:
             )
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *self.origins):
             return HttpError(403, "Pages from that origin may not call this server. To allow one, add --allow-origin.")
-        if self.api_key and path != "/health" and method != "OPTIONS":
+        if self.api_key and path not in ("/health", *PAGE_FILES) and method != "OPTIONS":
             given = headers.get("x-api-key") or re.sub(r"(?i)^bearer\s+", "", headers.get("authorization", ""))
             if not hmac.compare_digest(given.encode("latin-1"), self.api_key.encode()):
                 return HttpError(401, "Send this server's API key as 'Authorization: Bearer KEY'.", "invalid_api_key")

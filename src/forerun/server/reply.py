@@ -31,13 +31,8 @@ class Reply(Response):
         self, choices: Sequence[Choice], body: Body, envelope: dict[str, Any], worker: Worker, metrics: Metrics
     ) -> None:
         super().__init__()
-        self._choices, self._asked, self._envelope, self._worker, self._metrics = (
-            choices,
-            body,
-            envelope,
-            worker,
-            metrics,
-        )
+        self._choices, self._asked, self._envelope = choices, body, envelope
+        self._worker, self._metrics = worker, metrics
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,7 +84,7 @@ class Reply(Response):
                 chunks = [
                     {**self._envelope, "choices": [new]}
                     for choice in self._choices
-                    if (new := choice.take(streaming=True))
+                    if (new := choice.take(streaming=True, by_runs=bool(self._asked.show_drafts)))
                 ]
                 if all(choice.ended for choice in self._choices):
                     break

@@ -42,6 +42,7 @@ class Body(BaseModel):
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    show_drafts: bool | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
 
     @classmethod

@@ -4,8 +4,6 @@ The file has no header and no version. It is little-endian int32 records: four t
 end with -1; a number c above 0; then c pairs of a token and its count.
 """
 
-import os
-import secrets
 import sys
 from array import array
 from collections.abc import Mapping
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from forerun.errors import ArgumentError
+from forerun.files import replacing
 
 LONGEST = 4
 _MAX_COUNT = 2**31 - 1
@@ -60,20 +59,12 @@ def read_table(path: Path, vocab_size: int) -> Table:
 
 
 def write_table(path: Path, table: Table) -> None:
-    """Replaces the file only with a whole one."""
     numbers = array("i")
     for ngram, counts in table.items():
         numbers.extend([*ngram, *[-1] * (LONGEST - len(ngram)), len(counts)])
         numbers.extend(number for pair in counts.items() for number in pair)
-    partial = path.with_name(f".forerun-{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(_in_file_order(numbers))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path) as partial:
+            partial.write_bytes(_in_file_order(numbers))
     except OSError as error:
         raise ArgumentError(f"Cannot write the n-gram table {path}: {error.strerror}.") from None
-    finally:
-        if partial.exists():
-            partial.unlink()

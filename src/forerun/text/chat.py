@@ -1,32 +1,21 @@
 """Turns messages into a prompt with the model's own template, as transformers does."""
 
-import functools
-import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 from forerun.errors import ArgumentError, ModelError
+from forerun.text.sandbox import render
 from forerun.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from jinja2 import Template
+from forerun.text.turns import Turns, arrangements, loses_instructions
 
 Message: TypeAlias = Mapping[str, Any]
 
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML; models were trained on neither."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+_TRUSTED = ("assistant", "system", "developer")
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _checked(messages: object) -> list[dict[str, Any]]:
+def _checked(messages: object) -> Turns:
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise ArgumentError("messages must be a non-empty list such as [{'role': 'user', 'content': 'Hi'}].")
     checked = []
@@ -66,12 +55,7 @@ class ChatTemplate:
     def encode(self, messages: Sequence[Message], variables: Mapping[str, object] | None = None) -> list[int]:
         if variables is not None and not isinstance(variables, Mapping):
             raise ArgumentError("chat_template_kwargs must be a mapping, such as {'enable_thinking': False}.")
-        # The model's own turns, and the operator's, keep markers such as <think>: they mean them.
-        veiled = [
-            self._hide(message, self._controls if message["role"] in ("assistant", "system") else self._markers)
-            for message in _checked(messages)
-        ]
-        text = self._render({**self._hide(variables or {}, self._controls), "messages": veiled})
+        text = self._render(_checked(messages), self._hide(variables or {}, self._controls))
         if self._veil not in text:
             return self._tokenizer.encode(text, add_special=False)
         first, *rest = self._added.split(text)
@@ -90,34 +74,23 @@ class ChatTemplate:
             return {self._hide(key, markers): self._hide(item, markers) for key, item in value.items()}
         return [self._hide(item, markers) for item in value] if isinstance(value, list | tuple) else value
 
-    def _render(self, variables: Mapping[str, object]) -> str:
-        template = self._template
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
-        try:
-            return template.render({**defaults, **variables})
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise ArgumentError(f"The chat template of {self._source} rejected the messages: {error}") from None
-
-    @functools.cached_property
-    def _template(self) -> "Template":
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        if self._tokenizer.chat_template is None:
+    def _render(self, messages: Turns, variables: Mapping[str, object]) -> str:
+        if (template := self._tokenizer.chat_template) is None:
             raise ModelError(
                 self._tokenizer.missing
                 or f"{self._source} has no chat template (a folder keeps it in tokenizer_config.json or "
                 "chat_template.jinja). Use an instruct model, or plain text: generate() or --raw."
             )
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        # transformers' generation block only marks text for training; `with` is a block that does nothing.
-        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self._tokenizer.chat_template)
-        try:
-            return environment.from_string(source)
-        except (TemplateError, RecursionError) as error:
-            raise ModelError(f"The chat template of {self._source} cannot be parsed: {error}") from None
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
+        refusals = []
+        for turns in arrangements(messages, knows_developer="developer" in template):
+            # The model's own turns, and the operator's, keep markers such as <think>: they mean them.
+            veiled = [self._hide(turn, self._controls if turn["role"] in _TRUSTED else self._markers) for turn in turns]
+            try:
+                text = render(template, {**defaults, **variables, "messages": veiled}, self._source)
+            except ArgumentError as refusal:
+                refusals.append(refusal)
+                continue
+            if not loses_instructions(veiled, text):
+                return text
+        raise refusals[0]

@@ -1,6 +1,7 @@
 """Text to token ids, and token ids to bytes."""
 
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from tokenizers.pre_tokenizers import Metaspace
 from forerun.errors import ArgumentError, ModelError
 
 SPACE_MARK = "\u2581"  # SentencePiece's space
+_LONG_TEXT, _ONE_LONG_TEXT = 1 << 16, threading.Lock()
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -83,8 +85,10 @@ class Tokenizer:
             raise ArgumentError(
                 f"The text is not valid Unicode after {text[: error.start][-20:]!r}. Use UTF-8."
             ) from None
-        ids: list[int] = core.encode(text, add_special_tokens=False).ids
-        return ids
+        if len(text) < _LONG_TEXT:
+            return list(core.encode(text, add_special_tokens=False).ids)
+        with _ONE_LONG_TEXT:  # it takes a hundred times its size in memory
+            return list(core.encode_batch_fast([text], add_special_tokens=False)[0].ids)  # lets other threads run
 
     def _literal_core(self, *, starts_text: bool) -> tokenizers.Tokenizer:
         """Shares the vocabulary, and has no added tokens."""

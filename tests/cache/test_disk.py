@@ -1,0 +1,137 @@
+"""The prompt cache on disk. A new LLM stands for a restart, unless the process itself must die."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from forerun import LLM, ArgumentError, ForerunWarning
+from support.caching import MODELS, ids, timings, warm_and_cold
+from support.pools import assert_nothing_is_lost
+from support.tiny import edit_json
+
+DIES_IN_A_WRITE = """
+import os, pathlib, signal, sys, forerun
+replace, calls = pathlib.Path.replace, iter(range(int(sys.argv[3])))
+def dying(partial, path):
+    if next(calls, None) is None:
+        os.truncate(partial, partial.stat().st_size // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    replace(partial, path)
+pathlib.Path.replace = dying
+forerun.LLM(sys.argv[1], cache_dir=sys.argv[2]).generate(list(range(10, 210)))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "cache"
+
+
+def files(folder):
+    return sorted((folder / "prompts").iterdir())
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_ram": 0}, {"device": "torch-cpu"}], ids=str)
+@pytest.mark.parametrize(("variant", "layers", "spec_type"), MODELS)
+def test_c8_a_turn_after_a_restart_computes_only_the_new_exchange(tiny, folder, variant, layers, spec_type, options):
+    def turn(prompt):
+        models = warm_and_cold(tiny(variant, layers), spec_type=spec_type, cache_dir=folder, **options)
+        result = timings(models, prompt)
+        assert_nothing_is_lost(models[0])
+        return result
+
+    *_, text = turn(ids(150))
+    for length in (9, 70):
+        warm, cold, text = turn(text + ids(length, length))
+        assert warm.prompt_n == length + max(1, layers)
+        assert (warm.draft_n, warm.draft_n_accepted) == (cold.draft_n, cold.draft_n_accepted)
+    assert turn(ids(150))[0].prompt_n <= max(1, layers)
+
+
+@pytest.mark.parametrize(("variant", "layers", "spec_type"), MODELS)
+def test_c8_whatever_is_damaged_or_lost_the_reply_is_the_cold_one(tiny, folder, variant, layers, spec_type):
+    rng, texts, hits = random.Random(0), [ids(200)], 0
+    for step in range(30):
+        if step % 3 == 0:
+            models = warm_and_cold(tiny(variant, layers), spec_type=spec_type, cache_dir=folder, cache_disk=1)
+        start = (base := rng.choice(texts))[: rng.choice([len(base), rng.randrange(len(base))])][:300]
+        warm, _, text = timings(models, start + ids(rng.randrange(1, 70), step))
+        texts.append(text)
+        hits += step % 3 == 0 and warm.cache_n > 0
+        assert sum(file.stat().st_size for file in files(folder)) <= 1 << 20
+        data = bytearray((victim := rng.choice(files(folder))).read_bytes())
+        if data:
+            data[rng.randrange(min(len(data), rng.choice([30, 300, len(data)])))] ^= 64
+        victim.write_bytes(rng.choice([data, data, data[: len(data) // 2], b""]))
+        if step % 5 == 0:
+            victim.unlink()
+    assert hits
+
+
+def test_c8_other_weights_or_settings_are_a_miss(editable, folder, monkeypatch):
+    model = editable()
+
+    def hit(**options):
+        return timings(warm_and_cold(model, cache_dir=folder, **options), ids(100))[0].cache_n > 0
+
+    assert [hit(), hit(threads=1), hit(kv_type="f32"), hit(quant="q8_0")] == [False, True, False, False]
+    edit_json(model / "config.json", rms_norm_eps=0.01)
+    assert [hit(), hit()] == [False, True]
+    before, data = (weights := model / "model.safetensors").stat(), weights.read_bytes()
+    weights.write_bytes(data[:-8] + bytes(8))
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not hit()
+    monkeypatch.setattr("forerun.runner.fingerprint._build", lambda: "another")
+    assert not hit()
+    monkeypatch.setenv("FORERUN_ISA", "scalar")
+    assert not hit()
+
+
+@pytest.mark.parametrize("whole_writes", [0, 2, 4])
+@pytest.mark.parametrize("variant", ["llama", "qwen3_5"])
+def test_a_process_that_is_killed_in_a_write_leaves_a_sound_cache(tiny, folder, variant, whole_writes):
+    done = subprocess.run([sys.executable, "-c", DIES_IN_A_WRITE, tiny(variant), folder, str(whole_writes)])
+    assert done.returncode == -signal.SIGKILL
+    warm, *_ = timings(warm_and_cold(tiny(variant), cache_dir=folder), list(range(10, 210)))
+    assert warm.cache_n == (min(199, 64 * whole_writes) if variant == "llama" else 0)
+
+
+def test_a_text_beyond_the_limit_keeps_its_start_and_nobody_elses_files_go(tiny, folder):
+    (theirs := folder / "prompts" / "notes.kv").parent.mkdir(parents=True)
+    theirs.write_bytes(b"mine")
+    model, options = tiny(max_position_embeddings=4096), {"cache_dir": folder, "cache_disk": 1, "kv_type": "f32"}
+    for seed in (0, 1):
+        timings(warm_and_cold(model, **options), ids(4000, seed))
+    assert 64 <= timings(warm_and_cold(model, **options), ids(4000, 1))[0].cache_n < 3900
+    assert theirs.read_bytes() == b"mine"
+    assert {path.stat().st_mode & 0o77 for path in (theirs.parent, *files(folder)) if path != theirs} == {0}
+
+
+def test_two_running_models_share_a_folder_that_may_be_deleted(tiny, folder):
+    first, second = (warm_and_cold(tiny(), cache_dir=folder) for _ in range(2))
+    for seed in (0, 1):
+        timings(first, ids(100, seed))
+        assert timings(second, ids(100, seed))[0].cache_n == 99
+        shutil.rmtree(folder)
+
+
+def test_a_full_disk_is_one_warning(tiny, folder, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    models = warm_and_cold(tiny(), cache_dir=folder)
+    monkeypatch.setattr("pathlib.Path.replace", full)
+    with pytest.warns(ForerunWarning, match="No space") as caught:
+        timings(models, ids(200))
+    assert (len(caught), files(folder)) == (1, [])
+
+
+def test_a_folder_that_cannot_be_used_is_named(tiny, folder):
+    folder.touch()
+    with pytest.raises(ArgumentError, match=r"Cannot keep the prompt cache in .*cache.*--cache-dir"):
+        LLM(tiny(), cache_dir=folder)
