@@ -41,7 +41,7 @@ def files(folder):
 def test_c8_a_turn_after_a_restart_computes_only_the_new_exchange(tiny, folder, variant, layers, spec_type, options):
     def turn(prompt):
         models = warm_and_cold(tiny(variant, layers), spec_type=spec_type, cache_dir=folder, **options)
-        result = timings(models, prompt)
+        result = timings(models, prompt, **{"logprobs": None} if "device" in options else {})
         assert_nothing_is_lost(models[0])
         return result
 

@@ -135,5 +135,6 @@ def test_it_asks_for_the_key(browser, tiny):
     with serving(tiny(), "--api-key", "secret") as server, browser.new_context() as context:
         (page := context.new_page()).goto(f"http://127.0.0.1:{server.port}/")
         expect(page.get_by_label("API key")).to_be_focused()
-        page.keyboard.type("secret\t")
+        page.keyboard.type("secret")
+        page.keyboard.press("Tab")
         expect(page.locator("#model")).not_to_be_empty()
