@@ -1,7 +1,9 @@
 """The thread that steps the engine for all HTTP requests."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from forerun.engine.engine import Engine
@@ -9,19 +11,23 @@ from forerun.engine.generation import Generation
 from forerun.server.failure import HttpError
 
 _log = logging.getLogger("forerun")
+# Sending an event takes a core from the pass that is running, and all of its threads wait for that one.
+_SECONDS_BETWEEN_EVENTS = 0.05
 
 
 class Job:
     """The sequences of one HTTP request. `wake` is called, from the worker, when they have news."""
 
-    def __init__(self, requests: Sequence[Generation], wake: Callable[[], object]) -> None:
+    def __init__(self, requests: Sequence[Generation], wake: Callable[[], object], *, streamed: bool) -> None:
         self.requests, self._wake, self._told = requests, wake, 0
+        self._quiet_until = 0 if streamed else math.inf
 
     def report(self) -> bool:
         """Says whether it has ended."""
-        ended = all(request.done for request in self.requests)
-        if (progress := sum(len(request.pieces) + request.done for request in self.requests)) != self._told:
-            self._told = progress
+        ended, now = all(request.done for request in self.requests), time.monotonic()
+        progress = sum(len(request.pieces) + request.done for request in self.requests)
+        if ended or (progress != self._told and now >= self._quiet_until):
+            self._told, self._quiet_until = progress, now + _SECONDS_BETWEEN_EVENTS
             self._wake()
         return ended
 
