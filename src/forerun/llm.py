@@ -54,7 +54,7 @@ class LLM:
 
         self._ctx_size, self._vocab_size = plan.ctx_size, target.network.config.vocab_size
         self._tokenizer = target.tokenizer
-        self._template = ChatTemplate(target.tokenizer, target.checkpoint.name)
+        self._template = ChatTemplate(target.tokenizer, target.checkpoint.name, self._ctx_size)
         self._defaults = {**target.sampling_defaults(), **subset(SpeculationOptions, settings)}
         self._budget = Budget(plan.cache_bytes if settings["cache_ram"] is None else settings["cache_ram"] << 20)
         folder = Folder(settings["cache_dir"], settings["cache_disk"] << 20) if settings["cache_dir"] else None
@@ -185,6 +185,7 @@ class LLM:
 
     def _prompt_ids(self, prompt: object) -> Iterable[object]:
         if isinstance(prompt, str):
+            self._tokenizer.refuse_beyond(prompt, self._ctx_size)
             return self._tokenizer.encode(prompt)
         if _is_chat(prompt):
             raise ArgumentError("The prompt is a list of messages: pass it to chat() or stream().")

@@ -33,7 +33,7 @@ def folder(tmp_path):
 
 
 def files(folder):
-    return sorted((folder / "prompts").iterdir())
+    return sorted((folder / "forerun-prompts").iterdir())
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_ram": 0}, {"device": "torch-cpu"}], ids=str)
@@ -102,7 +102,7 @@ def test_a_process_that_is_killed_in_a_write_leaves_a_sound_cache(tiny, folder, 
 
 
 def test_a_text_beyond_the_limit_keeps_its_start_and_nobody_elses_files_go(tiny, folder):
-    (theirs := folder / "prompts" / "notes.kv").parent.mkdir(parents=True)
+    (theirs := folder / "forerun-prompts" / "notes.kv").parent.mkdir(parents=True)
     theirs.write_bytes(b"mine")
     model, options = tiny(max_position_embeddings=4096), {"cache_dir": folder, "cache_disk": 1, "kv_type": "f32"}
     for seed in (0, 1):

@@ -9,8 +9,10 @@ import numpy as np
 import openai
 import pytest
 import torch
+from pydantic import ValidationError
 
 from forerun import LLM
+from forerun.server.schemas import ChatBody, CompletionBody
 from support.commands import FORERUN
 from support.serving import serving
 from support.tiny import edit_json, random_ids, reference_logits
@@ -206,6 +208,10 @@ def test_a_failure_inside_a_stream_reaches_the_client(client):
         ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, "tool calls"),
         ("chat/completions", {"messages": HELLO, "response_format": {"type": "json_object"}}, "JSON schemas"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ("completions", {"prompt": "a", "response_format": {"type": "json_object"}}, "Drop response_format"),
+        ("chat/completions", {"messages": HELLO, "grammar": "root ::= x"}, "Drop grammar"),
+        ("completions", {"prompt": "a b, " * 10**6}, "over 1,024 tokens"),
+        ("chat/completions", {"messages": [{"role": "user", "content": "a b, " * 10**6}]}, "over 1,024 tokens"),
         ("embeddings", {"input": "a"}, "no embeddings"),
     ],
 )
@@ -213,6 +219,32 @@ def test_x7_a_bad_request_gets_a_400_that_names_the_cause(server, path, body, me
     response = server.ask(f"/v1/{path}", body)
     assert response.status == 400
     assert message in json.loads(response.text)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"), [(CompletionBody, {"prompt": [[1.5] * 99] * 99}), (ChatBody, {"messages": [1] * 99})]
+)
+def test_a_list_of_bad_items_costs_no_error_object_for_each(kind, body):
+    with pytest.raises(ValidationError) as invalid:
+        kind.model_validate(body)
+    assert invalid.value.error_count() < 9
+
+
+@pytest.mark.parametrize(
+    "fields", [{"n_predict": 2}, {"max_tokens": 2.0, "top_k": 4.0}, {"max_tokens": 2**53, "stop": "qq"}]
+)
+def test_other_clients_ways_to_write_a_limit_and_an_empty_turn(server, fields):
+    messages = [*HELLO, {"role": "assistant", "content": None}, *HELLO]
+    reply = server.ask("/v1/chat/completions", {"messages": messages, "logit_bias": {"80": 99}, **fields})
+    assert json.loads(reply.text)["usage"]["completion_tokens"] == 2
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_a7_offsets_count_characters(client, llm, as_ids):
+    text = "日本語<|im_end|>😀q"
+    prompt = llm.tokenize(text) if as_ids else text
+    [choice] = client.completions.create(model="any", prompt=prompt, echo=True, logprobs=0, max_tokens=0).choices
+    assert (choice.text, choice.logprobs.text_offset[-1]) == (text, len(text) - 1)
 
 
 def test_a5_t5_thinking_goes_to_its_own_field_and_can_be_switched_off(editable):

@@ -15,7 +15,7 @@ Some **bold *and* more**, `a<b` and snake_case_name, 2 * 3 * 4. {ATTACK}
 
 3. one
    - inner
-4. [two](http://127.0.0.1/x)
+4. [two](http://127.0.0.1/x_(y))
 
 > quoted
 
@@ -24,6 +24,7 @@ Some **bold *and* more**, `a<b` and snake_case_name, 2 * 3 * 4. {ATTACK}
 | 1 | 2 |
 
 ```html
+```py
 {ATTACK}"""
 
 
@@ -103,9 +104,12 @@ def test_markdown_is_shown_and_nothing_runs_as_script(page):
     say(page, ATTACK)
     reply = page.locator(".text")
     shown = {"h2": "Title", "strong": "bold and more", "em": "and", "p code": "a<b", "ol[start='3'] ul": "inner"}
-    for selector, text in (shown | {"a": "two", "blockquote": "quoted", "td + td": "2", "pre": ATTACK}).items():
+    for selector, text in (
+        shown | {"a": "two", "blockquote": "quoted", "td + td": "2", "pre": f"```py {ATTACK}"}
+    ).items():
         expect(reply.locator(selector)).to_have_text(text)
     assert reply.locator("strong .drafted").all_text_contents() == ["ol", "o"]
+    expect(reply.locator("a")).to_have_attribute("href", "http://127.0.0.1/x_(y)")
     expect(page.locator(".user")).to_have_text(ATTACK)
     assert page.locator("main img, main script").count() == 0
     assert page.evaluate("window.ran") is None

@@ -16,7 +16,7 @@ SHORT = {"prompt": "a", "max_tokens": 1}
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    flags = ("--allow-host", "models.test", "--allow-origin", "http://app.test/", "--max-queue", 1)
+    flags = ("--allow-host", "models.test:8080", "--allow-origin", "http://app.test/", "--max-queue", 1)
     with serving(tiny(max_position_embeddings=500_000), *flags) as running:
         yield running
 
@@ -39,7 +39,10 @@ def test_a_port_that_is_taken_is_named(tiny, server):
 
 
 def test_with_a_key_only_health_and_the_page_are_open(tiny):
-    with serving(tiny(), "--api-key", "secret") as server:
+    with serving(tiny(), "--api-key", "secret", "--allow-origin", "http://app.test") as server:
+        assert server.ask("/health", method="HEAD").status == 200
+        refused = server.ask("/v1/models", Origin="http://app.test")
+        assert (refused.status, refused.getheader("access-control-allow-origin")) == (401, "http://app.test")
         assert [server.ask(path).status for path in ("/health", "/", "/metrics", "/v1/models")] == [200, 200, 401, 401]
         assert server.client("secret").models.list().data
         with pytest.raises(openai.AuthenticationError):
@@ -96,3 +99,17 @@ def test_sigterm_lets_running_replies_finish(tiny):
         server.process.send_signal(signal.SIGTERM)
         assert list(chunks)[-1].choices[0].finish_reason == "length"
         server.process.wait(60)
+
+
+def test_a_second_signal_ends_running_replies_with_an_error(tiny):
+    with serving(tiny(max_position_embeddings=500_000)) as server, contextlib.ExitStack() as stack:
+        whole, streamed, _ = (
+            stack.enter_context(contextlib.closing(server.open("/v1/completions", ENDLESS | more, **headers)))
+            for more, headers in (({}, {}), ({"stream": True}, {}), ({}, {"Content_Length": 9999}))
+        )
+        wait_until(lambda: server.metric("sequences") == 2)
+        server.process.send_signal(signal.SIGINT)
+        server.process.send_signal(signal.SIGTERM)
+        assert whole.getresponse().status == 503
+        assert b"shutting down" in streamed.getresponse().read()
+        server.process.wait(30)

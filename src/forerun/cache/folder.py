@@ -41,7 +41,7 @@ class Folder:
     """Once it is open, no fault of the disk is an error: what cannot be read or written is computed again."""
 
     def __init__(self, cache_dir: str | os.PathLike[str], limit: int) -> None:
-        self._path, self._limit = Path(cache_dir).expanduser().absolute() / "prompts", limit
+        self._path, self._limit = Path(cache_dir).expanduser().absolute() / "forerun-prompts", limit
         self._files: dict[str, _File] = {}
         self._anchored: defaultdict[str, dict[str, Entry | None]] = defaultdict(dict)  # None until its header is read
         self._version, self._warned = 0, False

@@ -40,6 +40,10 @@ def _chat_choices(llm: LLM, body: ChatBody) -> list[Choice]:
     return [ChatChoice(index, request, llm._tokenizer) for index, request in enumerate(requests)]
 
 
+def _written(llm: LLM, ids: list[int]) -> str:
+    return b"".join(map(llm._tokenizer.written_bytes, ids)).decode(errors="replace")
+
+
 def _text_choices(llm: LLM, body: CompletionBody) -> list[Choice]:
     options, scored, choices = body.options(), body.echo and body.logprobs is not None, list[Choice]()
     if prompt_only := bool(scored) and options.get("max_tokens") == 0:
@@ -48,7 +52,7 @@ def _text_choices(llm: LLM, body: CompletionBody) -> list[Choice]:
         ids = list(llm._prompt_ids(prompt))
         for own in _for_each_choice(options, body.n):
             request = llm._generation(ids, own, chat=False, kind=ScoredGeneration if scored else Generation)
-            echo = (prompt if isinstance(prompt, str) else llm.detokenize(prompt)) if body.echo else None
+            echo = (prompt if isinstance(prompt, str) else _written(llm, prompt)) if body.echo else None
             choices.append(TextChoice(len(choices), request, llm._tokenizer, echo, prompt_only))
     return choices
 
@@ -63,8 +67,16 @@ def _refusal(request: Request, error: Exception) -> Response:
 
 def create_app(llm: LLM, name: str, worker: Worker, access: Access) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics(lambda: worker.load)
-    app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    app.add_middleware(Guard, access=access)
+    # The last is outermost. A page that may call must be able to read that its key is wrong.
+    app.add_middleware(Guard, refusal=access.wrong_key)
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=access.origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After"],
+    )
+    app.add_middleware(Guard, refusal=access.stranger)
     for kind in (ForerunError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
     add_page(app)
@@ -108,7 +120,7 @@ def create_app(llm: LLM, name: str, worker: Worker, access: Access) -> FastAPI:
     async def model(any_name: str) -> dict[str, Any]:
         return card
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 

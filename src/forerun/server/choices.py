@@ -1,5 +1,6 @@
 """One sequence of a response, in the words of OpenAI's chat and completions formats."""
 
+import codecs
 from abc import ABC, abstractmethod
 from itertools import accumulate, groupby
 from typing import Any
@@ -46,8 +47,7 @@ class Choice(ABC):
     ) -> dict[str, Any]: ...
 
     def spelling(self, token: int) -> str:
-        added = self.tokenizer.added.get(token)
-        return added.content if added else self.tokenizer.token_bytes(token).decode(errors="replace")
+        return self.tokenizer.written_bytes(token).decode(errors="replace")
 
 
 class ChatChoice(Choice):
@@ -82,7 +82,8 @@ class TextChoice(Choice):
     ) -> None:
         """With `prompt_only`, the one token that scoring the prompt made is left out."""
         super().__init__(index, request, tokenizer)
-        self._echo, self._prompt_only, self._offset = echo, prompt_only, 0
+        self._echo, self._prompt_only = echo, prompt_only
+        self._offset, self._decoder = 0, codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     @property
     def reply_tokens(self) -> int:
@@ -98,7 +99,9 @@ class TextChoice(Choice):
         if first and isinstance(self.request, ScoredGeneration):
             scored[:0] = [(self.request.tokens[0], None), *((s.token_id, s) for s in self.request.prompt_logprobs)]
         tokens = [self.spelling(token) for token, _ in scored]
-        *offsets, self._offset = accumulate(map(len, tokens), initial=self._offset)
+        # A token that is part of a character has that character's offset.
+        lengths = (len(self._decoder.decode(self.tokenizer.written_bytes(token))) for token, _ in scored)
+        *offsets, self._offset = accumulate(lengths, initial=self._offset)
         logprobs = {
             "tokens": tokens,
             "token_logprobs": [score and max(_LOWEST, score.logprob) for _, score in scored],

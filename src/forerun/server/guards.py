@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -12,21 +13,30 @@ from forerun.server.failure import HttpError
 from forerun.server.web import PAGE_FILES
 
 
+def _without_port(host: str) -> str:
+    return re.sub(r":\d*$", "", host).strip("[]")
+
+
 @dataclass(frozen=True)
 class Access:
     api_key: str | None = None
     hosts: tuple[str, ...] = ()
     origins: tuple[str, ...] = ()
 
-    def refusal(self, method: str, path: str, headers: Headers) -> HttpError | None:
+    def stranger(self, scope: Scope) -> HttpError | None:
+        headers = Headers(scope=scope)
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
-        if not self._knows(name := re.sub(r":\d*$", "", host).strip("[]")):
+        if not self._knows(name := _without_port(host)):
             return HttpError(
                 403, f"This server does not answer to the name {name:.100}. To allow it, add --allow-host."
             )
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *self.origins):
             return HttpError(403, "Pages from that origin may not call this server. To allow one, add --allow-origin.")
-        if self.api_key and path not in ("/health", *PAGE_FILES) and method != "OPTIONS":
+        return None
+
+    def wrong_key(self, scope: Scope) -> HttpError | None:
+        if self.api_key and scope["path"] not in ("/health", *PAGE_FILES):
+            headers = Headers(scope=scope)
             given = headers.get("x-api-key") or re.sub(r"(?i)^bearer\s+", "", headers.get("authorization", ""))
             if not hmac.compare_digest(given.encode("latin-1"), self.api_key.encode()):
                 return HttpError(401, "Send this server's API key as 'Authorization: Bearer KEY'.", "invalid_api_key")
@@ -37,14 +47,14 @@ class Access:
         try:
             ipaddress.ip_address(name)
         except ValueError:
-            return name in ("localhost", *self.hosts)
+            return name in ("localhost", *map(_without_port, self.hosts))
         return True
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, refusal: Callable[[Scope], HttpError | None]) -> None:
+        self._app, self._refusal = app, refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = scope["type"] == "http" and self._access.refusal(scope["method"], scope["path"], Headers(scope=scope))
+        refusal = scope["type"] == "http" and self._refusal(scope)
         await (refusal.response() if refusal else self._app)(scope, receive, send)

@@ -1,18 +1,48 @@
 """Opens the socket, and serves until it is told to stop."""
 
+import asyncio
 import ipaddress
 import logging
+import math
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
 from forerun.errors import ArgumentError
 from forerun.llm import LLM
 from forerun.server.app import create_app
+from forerun.server.failure import HttpError
 from forerun.server.guards import Access
 from forerun.server.worker import Worker
 
 _DRAIN_SECONDS = 60
+
+
+class _Server(uvicorn.Server):
+    """uvicorn would cut replies off, with tracebacks. Here they end with an error that clients understand."""
+
+    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
+        super().__init__(config)
+        self._worker, self._deadline = worker, math.inf
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            self._deadline = 0
+        else:
+            self._deadline = time.monotonic() + _DRAIN_SECONDS
+            super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not draining.done() and time.monotonic() < self._deadline:
+            await asyncio.wait([draining], timeout=0.1)
+        self._worker.turn_away(HttpError(503, "The server is shutting down."))
+        await asyncio.wait([draining], timeout=2)
+        for connection in list(self.server_state.connections):  # clients that have stopped sending or reading
+            connection.transport.abort()
+        await draining
 
 
 def bind(host: str, port: int, *, may_expose: bool) -> socket.socket:
@@ -36,12 +66,12 @@ def bind(host: str, port: int, *, may_expose: bool) -> socket.socket:
 def serve(llm: LLM, name: str, bound: socket.socket, access: Access, max_queue: int) -> None:
     worker = Worker(llm._engine, max_queue)
     app = create_app(llm, name, worker, access)
-    config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)
+    config = uvicorn.Config(app, log_level="warning", access_log=False)
     bound.listen(config.backlog)
     host, port = bound.getsockname()[:2]
     logging.getLogger("forerun").info("serving on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
     try:
-        uvicorn.Server(config).run([bound])
+        _Server(config, worker).run([bound])
     finally:
         worker.stop()
         llm.close()

@@ -37,7 +37,12 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop, requests = asyncio.get_running_loop(), [choice.request for choice in self._choices]
-        self._worker.submit(Job(requests, lambda: loop.call_soon_threadsafe(self._news.set), streamed=bool(self._asked.stream)))
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._news.set)
+
+        self._worker.submit(Job(requests, wake, streamed=bool(self._asked.stream)))
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
         try:
             if self._asked.stream:

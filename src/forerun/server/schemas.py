@@ -1,7 +1,7 @@
 """The bodies of OpenAI's requests. Fields that only give hints are passed over."""
 
 import json
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeAlias
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
@@ -14,6 +14,15 @@ MAX_CHOICES = 64
 _MAX_NESTING = 32
 _MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
 _MAX_ALTERNATIVES = 20
+_OTHER_NAMES = {
+    "n_predict": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+}
+_CONSTRAINTS = ("json_schema", "grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+
+# Without a million bad items would make a million error objects.
+_Ids: TypeAlias = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 def _is_shallow(value: object) -> bool:
@@ -43,6 +52,7 @@ class Body(BaseModel):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     show_drafts: bool | None = None
+    response_format: dict[str, Any] | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
 
     @classmethod
@@ -62,9 +72,16 @@ class Body(BaseModel):
 
     def options(self) -> dict[str, Any]:
         extra = self.model_extra or {}
+        constraints = [name for name in _CONSTRAINTS if extra.get(name)]
+        if constraints or (self.response_format or {}).get("type", "text") != "text":
+            param = constraints[0] if constraints else "response_format"
+            raise HttpError(400, f"Forerun does not support JSON schemas or grammars yet. Drop {param}.", param=param)
         options = {name: value for name, value in extra.items() if name in definitions(CallOptions)}
-        for theirs, ours in (("max_completion_tokens", "max_tokens"), ("repeat_penalty", "repetition_penalty")):
-            options |= {} if extra.get(theirs) is None else {ours: extra[theirs]}
+        options |= {ours: extra[theirs] for theirs, ours in _OTHER_NAMES.items() if extra.get(theirs) is not None}
+        # JSON has one kind of number, and some clients say "no limit" with their largest.
+        options |= {name: int(value) for name, value in options.items() if type(value) is float and value.is_integer()}
+        if type(options.get("max_tokens")) is int:
+            options["max_tokens"] = min(options["max_tokens"], 1 << 30)
         if type(seed := options.get("seed")) is int and seed < -1:  # OpenAI's are signed
             options["seed"] = seed % 2**64
         stops = stop if isinstance(stop := options.get("stop"), list) else [stop]
@@ -74,22 +91,19 @@ class Body(BaseModel):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]]
+    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)]
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=_MAX_ALTERNATIVES)
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     tools: list[Any] | None = None
     functions: list[Any] | None = None
-    response_format: dict[str, Any] | None = None
 
     def options(self) -> dict[str, Any]:
         if self.tools or self.functions:
             raise HttpError(
                 400, "Forerun does not support tool calls yet. Send the request without tools.", param="tools"
             )
-        if (self.response_format or {}).get("type", "text") != "text":
-            raise HttpError(400, "Forerun does not support JSON schemas yet.", param="response_format")
         for content in (message.get("content") for message in self.messages):
             for part in content if isinstance(content, list) else ():
                 if isinstance(part, dict) and (kind := part.get("type", "text")) not in ("text", "input_text"):
@@ -103,7 +117,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | _Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[_Ids], Field(fail_fast=True)]
     logprobs: int | None = Field(None, ge=0, le=_MAX_ALTERNATIVES)
     echo: bool | None = None
     suffix: str | None = None

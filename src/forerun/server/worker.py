@@ -38,6 +38,7 @@ class Worker:
         self._jobs: list[Job] = []
         self._changed = threading.Condition()
         self._stopping = False
+        self._refusal: HttpError | None = None
         self._thread = threading.Thread(target=self._work, name="forerun-engine", daemon=True)
         self._thread.start()
 
@@ -49,6 +50,8 @@ class Worker:
 
     def submit(self, job: Job) -> None:
         with self._changed:
+            if self._refusal:
+                raise self._refusal
             if (load := self.load) and load + len(job.requests) > self._capacity:
                 raise HttpError(
                     429, f"The queue is full, with {load} sequences. Try again, or raise --max-queue.", "queue_full"
@@ -57,11 +60,23 @@ class Worker:
             self._jobs.append(job)
             self._changed.notify()
 
+    def turn_away(self, refusal: HttpError) -> None:
+        """Ends every job with this error at once, and later ones too."""
+        with self._changed:
+            self._refusal = refusal
+            self._fail_all(refusal)
+            self._is_idle()
+
     def stop(self) -> None:
         with self._changed:
             self._stopping = True
             self._changed.notify()
         self._thread.join()
+
+    def _fail_all(self, error: HttpError) -> None:
+        with self._changed:
+            for request in (request for job in self._jobs for request in job.requests if not request.done):
+                request.error = error
 
     def _is_idle(self) -> bool:
         with self._changed:
@@ -76,8 +91,4 @@ class Worker:
                 self._engine.advance(self._is_idle)
             except Exception as error:  # a fault of ours must not leave clients waiting for ever
                 _log.exception("A step failed")
-                with self._changed:
-                    for request in (request for job in self._jobs for request in job.requests if not request.done):
-                        request.error = HttpError(
-                            500, f"The engine failed ({type(error).__name__}). See the server's log."
-                        )
+                self._fail_all(HttpError(500, f"The engine failed ({type(error).__name__}). See the server's log."))

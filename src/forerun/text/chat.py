@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -27,7 +28,7 @@ def _checked(messages: object) -> Turns:
             isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
         ):
             content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        if not isinstance(content, str) and not (content is None and message["role"] == "assistant"):
             raise ArgumentError(f"messages[{index}]['content'] must be text, or a list of text parts.")
         checked.append({**message, "content": content or ""})
     return checked
@@ -40,8 +41,8 @@ def _any_of(markers: Sequence[str]) -> re.Pattern[str]:
 class ChatTemplate:
     """Markers such as <|im_end|> count only where the template writes them: in a message they are text."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
-        self._tokenizer, self._source = tokenizer, source
+    def __init__(self, tokenizer: Tokenizer, source: str, ctx_size: int = sys.maxsize) -> None:
+        self._tokenizer, self._source, self._ctx_size = tokenizer, source, ctx_size
         added = tokenizer.added
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
         self._added = _any_of(list(self._added_ids))
@@ -56,6 +57,7 @@ class ChatTemplate:
         if variables is not None and not isinstance(variables, Mapping):
             raise ArgumentError("chat_template_kwargs must be a mapping, such as {'enable_thinking': False}.")
         text = self._render(_checked(messages), self._hide(variables or {}, self._controls))
+        self._tokenizer.refuse_beyond(text.replace(self._veil, ""), self._ctx_size)
         if self._veil not in text:
             return self._tokenizer.encode(text, add_special=False)
         first, *rest = self._added.split(text)

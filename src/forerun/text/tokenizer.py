@@ -4,11 +4,12 @@ import re
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import tokenizers
 from tokenizers.pre_tokenizers import Metaspace
 
-from forerun.errors import ArgumentError, ModelError
+from forerun.errors import ArgumentError, ContextLengthError, ModelError
 
 SPACE_MARK = "\u2581"  # SentencePiece's space
 _LONG_TEXT, _ONE_LONG_TEXT = 1 << 16, threading.Lock()
@@ -58,6 +59,16 @@ class Tokenizer:
             ids.append(eos)
         return ids
 
+    def refuse_beyond(self, text: str, ctx_size: int) -> None:
+        """Stops early at a text that is far too long, which could take seconds and gigabytes to read whole."""
+        if len(text) > max(_LONG_TEXT, 4 * ctx_size):
+            pieces = (text[start : start + _LONG_TEXT // 2] for start in range(0, len(text), _LONG_TEXT // 2))
+            if any(count > 2 * ctx_size + 64 for count in accumulate(len(self._ids(self.core, p)) for p in pieces)):
+                raise ContextLengthError(
+                    f"The prompt has over {2 * ctx_size:,} tokens, but the context holds {ctx_size:,}. "
+                    "Shorten it, or raise ctx_size (-c)."
+                )
+
     def encode_after_marker(self, text: str) -> list[int]:
         """Literal text that follows an added token."""
         return self._ids(self._literal_core(starts_text=False), text)
@@ -72,6 +83,10 @@ class Tokenizer:
         if match := BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(match[1])
         return spelling.replace(SPACE_MARK, " ").encode()
+
+    def written_bytes(self, token: int) -> bytes:
+        """As a prompt has it, control tokens too."""
+        return str(added.content).encode() if (added := self.added.get(token)) else self.token_bytes(token)
 
     def spellings(self) -> dict[int, str]:
         return {token: spelling for spelling, token in self.core.get_vocab().items()}

@@ -11,7 +11,7 @@ const INLINE = new RegExp(
   [
     /\\(?<escaped>[\\`*_[\]#|~])/,
     /(?<ticks>`{1,3})(?<code>.+?)\k<ticks>/,
-    /\[(?<a>[^[\]]+)\]\((?<url>https?:\/\/[^\s)]+)\)/,
+    /\[(?<a>[^[\]]+)\]\((?<url>https?:\/\/(?:[^\s()]|\([^\s()]*\))+)\)/,
     /\*\*(?<strong>\S(?:.*?\S)??)\*\*(?!\*)/,
     /~~(?<del>\S(?:.*?\S)??)~~/,
     /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_](?:.*?[^\s*_])??)\k<mark>(?![\w*])/,
@@ -78,7 +78,8 @@ class Writer {
         list = openList;
       } else if ((match = FENCE.exec(line.text))) {
         const code = add(add(parent, "pre"), "code");
-        for (const each of takeWhile(({ text }) => !text.trim().startsWith(match[2]))) {
+        const closing = new RegExp(`^\\s*${match[2]}+\\s*$`);
+        for (const each of takeWhile(({ text }) => !closing.test(text))) {
           this.text(code, dedent(each, match[1].length));
           code.append("\n");
         }
