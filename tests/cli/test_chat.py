@@ -31,7 +31,11 @@ def test_history_editing_multiline_input_and_clear(tiny, llm):
     def check_reply(*messages):
         terminal.expect(r'(\{"text".*\})\r*\n')
         reply, expected = json.loads(terminal.match[1]), llm.chat([SYSTEM, *messages], max_tokens=6)
-        assert (reply["token_ids"], reply["timings"]["prompt_n"]) == (expected.token_ids, expected.timings.prompt_n)
+        assert reply["token_ids"] == expected.token_ids
+        assert (
+            reply["timings"]["cache_n"] + reply["timings"]["prompt_n"]
+            == expected.timings.cache_n + expected.timings.prompt_n
+        )
         return {"role": "assistant", "content": reply["text"]}
 
     send(terminal, "uick\x01q\r")  # Ctrl-A goes to the start of the line

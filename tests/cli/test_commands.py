@@ -24,7 +24,9 @@ def test_run_streams_the_reply_and_reports_on_standard_error(tiny, llm):
     start, end = error.splitlines()
     assert "kernels" in start
     assert "drafter: auto (text, draft-simple)" in start
-    assert "drafts: 15 of 15 accepted" in end
+    assert "reply: 21 tokens" in end
+    named = forerun("run", tiny(), "Hello", "-n", 21, "--draft-model", tiny(), "--spec-type", "draft-simple")
+    assert "drafts: 15 of 15 accepted" in named[2]
 
 
 def test_sampling_flags_reach_the_sampler(tiny, llm):
@@ -48,7 +50,8 @@ def test_a_document_follows_the_prompt(tiny, llm, tmp_path, piped):
     messages = [{"role": "system", "content": "Be brief."}, *user("Summarise\n\nnaïve\nfox\n")]
     expected = llm.chat(messages, max_tokens=9, chat_template_kwargs={"enable_thinking": False})
     reply = json.loads(out)
-    assert (reply["token_ids"], reply["timings"]["prompt_n"]) == (expected.token_ids, expected.timings.prompt_n)
+    assert reply["token_ids"] == expected.token_ids
+    assert reply["timings"]["prompt_n"] == expected.timings.cache_n + expected.timings.prompt_n
 
 
 @pytest.mark.parametrize(

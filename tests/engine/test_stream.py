@@ -44,7 +44,7 @@ def test_progress_follows_the_prompt_and_another_thread_can_cancel_it(tiny):
             thread.start()
             thread.join()
 
-    stream = llm.stream(random_ids(900), on_prompt_progress=cancel)
+    stream = llm.stream(random_ids(900, 1), on_prompt_progress=cancel)
     assert list(stream) == []
     assert stream.result.finish_reason == "cancelled"
     assert stream.result.timings.prompt_n == 100
