@@ -154,10 +154,8 @@ class Engine:
                 asked[request.speculation][request] = question
         for chain, questions in asked.items():
             for request, (draft, author) in zip(questions, chain.draft(list(questions.values())), strict=True):
-                if (
-                    len(draft := draft[: request.cache.reach(request.length + len(draft)) - request.length])
-                    >= chain.n_min
-                ):
+                room = request.cache.reach(request.length + len(draft)) - request.length
+                if len(draft := draft[:room]) >= chain.n_min:
                     request.cache.reserve(request.length + len(draft))
                     drafts[request] = _Draft(draft, author)
         return drafts

@@ -21,7 +21,7 @@ _OTHER_NAMES = {
 }
 _CONSTRAINTS = ("json_schema", "grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
-# Without a million bad items would make a million error objects.
+# Without fail_fast, a million bad items would make a million error objects.
 _Ids: TypeAlias = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
