@@ -44,14 +44,14 @@ def main() -> None:
     options.add_argument("--kv-budget", type=int, default=1024)
     options.add_argument("--eviction")
     options.add_argument("--kv-type")
+    options.add_argument("--cache-ram", type=int)
     options.add_argument("--tokens", type=int, default=32000)
     options.add_argument("--scored", type=int, default=4000)
     options.add_argument("--only", choices=["memory", "perplexity", "speed"])
     arguments = options.parse_args()
-    budget, scored, half = arguments.kv_budget, arguments.scored, arguments.kv_budget // 2
-    llm = LLM(
-        arguments.model, kv_budget=budget, eviction=arguments.eviction, kv_type=arguments.kv_type, spec_type="none"
-    )
+    scored, half = arguments.scored, arguments.kv_budget // 2
+    settings = {name: getattr(arguments, name) for name in ("kv_budget", "eviction", "kv_type", "cache_ram")}
+    llm = LLM(arguments.model, spec_type="none", **settings)
     ids = llm.tokenize(read_text(arguments.text))[: arguments.tokens]
     print(machine(default_threads()))
     if arguments.only in (None, "memory"):
