@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -140,6 +141,7 @@ void bind_program(nb::module_& m) {
       .def("select", ops::select)
       .def("add_output", &Program::add_output)
       .def("finish", &Program::finish)
+      .def("take_profile", &Program::take_profile, WithoutGil())
       .def("copy_page", [](Program& self, int from, int to) { fill(self.page(to), self.page(from)); })
       .def("dump_page", [](Program& self, int index) { return bytes_of(self.page(index)); })
       .def("fill_page",

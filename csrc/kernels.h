@@ -50,6 +50,12 @@ inline constexpr int kStateStrip = 2 * kLanes;  // columns of a delta rule's sta
 static constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
+// What a product holds in registers at once.
+struct TileShape {
+  int rows;
+  int panels;
+};
+
 // Panel p of every strip lies in part p of `data`, so a thread that walks consecutive strips reads
 // that many long, distant streams. One stream cannot keep a core's memory queue full.
 struct PackedMatrix {
@@ -60,14 +66,18 @@ struct PackedMatrix {
   size_t part_bytes;
 };
 
-// One block of one row, quantised to +-127. The sums let kernels use unsigned weight codes.
+// One block of one row, quantised to +-127. The arrays go by group: the columns that share a weight scale.
 struct ActivationBlock {
   int8_t codes[kBlock];
   float scale;
-  float minus_total;  // -scale * sum(codes), which multiplies a format's minimum
-  int32_t minus_sum;
-  int32_t minus_half_sums[2];
+  float minus_totals[2];  // -scale * sum(codes), which multiplies a format's minimum
+  int32_t starts[2];      // of the integer sums: kOriginBits, less what the offset of the weights' codes will add
 };
+
+// An integer below 2^22 that is added to the bits of this float adds as much to its value. So a sum
+// that starts from them needs no instruction to become a float.
+inline constexpr float kOrigin = 0x1.8p23f;
+inline constexpr int32_t kOriginBits = 0x4b400000;
 
 // Rows laid out for a product, as [span][row][kSpan floats or kSpanBlocks ActivationBlocks].
 struct Activations {

@@ -1,6 +1,11 @@
 #include "program.h"
 
+#include <cxxabi.h>
+
+#include <chrono>
+#include <cstdlib>
 #include <stdexcept>
+#include <typeinfo>
 #include <utility>
 
 namespace forerun {
@@ -8,6 +13,13 @@ namespace {
 
 constexpr int kNoSlot = -1;
 constexpr int kMaxOutputs = 8 * sizeof(RowSet) - 1;
+
+std::string kind_of(const Operation& operation) {
+  char* demangled = abi::__cxa_demangle(typeid(operation).name(), nullptr, nullptr, nullptr);
+  const std::string name = demangled ? demangled : typeid(operation).name();
+  std::free(demangled);
+  return name.substr(name.rfind(':') + 1);
+}
 
 }  // namespace
 
@@ -151,8 +163,21 @@ void Program::run(const std::vector<Segment>& segments, std::span<const float> i
   require(input.size() == (input_ ? size_t(frame.rows(*input_)) * input_->width : 0), "the input has the wrong size");
   if (input_) buffers[input_->id] = const_cast<float*>(input.data());  // operations write only to their results
 
-  for (const auto& operation : operations_)
-    if (operation->is_needed(frame)) operation->run(frame);
+  using Clock = std::chrono::steady_clock;
+  for (size_t i = 0; i < operations_.size(); ++i) {
+    const auto started = seconds_.empty() ? Clock::time_point() : Clock::now();
+    if (operations_[i]->is_needed(frame)) operations_[i]->run(frame);
+    if (!seconds_.empty()) seconds_[i] += std::chrono::duration<double>(Clock::now() - started).count();
+  }
+}
+
+std::map<std::string, double> Program::take_profile() {
+  require(finished_, "the program is not finished");
+  const std::lock_guard lock(pool_->owner());
+  std::map<std::string, double> by_kind;
+  for (size_t i = 0; i < seconds_.size(); ++i) by_kind[kind_of(*operations_[i])] += seconds_[i];
+  seconds_.assign(operations_.size(), 0);
+  return by_kind;
 }
 
 }  // namespace forerun

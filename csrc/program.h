@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels.h"
@@ -91,6 +93,8 @@ class Program {
   // Runs one step. outputs[i] receives the rows wanted for output i, segment after segment.
   void run(const std::vector<Segment>& segments, std::span<const float> input,
            const std::vector<std::span<float>>& outputs);
+  // The seconds that each kind of operation has taken since the last call. The first call starts the clocks.
+  std::map<std::string, double> take_profile();
   std::span<uint8_t> page(int index);
   std::span<uint8_t> state(int slot);
 
@@ -114,6 +118,7 @@ class Program {
   const Kernels& kernels_;
   std::shared_ptr<ThreadPool> pool_;
   std::vector<std::unique_ptr<Operation>> operations_;
+  std::vector<double> seconds_;  // of each operation; empty until a profile is asked for
   std::vector<Value> values_;
   std::vector<Value> outputs_;
   std::optional<Value> input_;

@@ -7,22 +7,21 @@ namespace forerun::avx2 {
 
 inline constexpr int kStripPanels = 4;  // Zen 3 needs about four streams to reach its bandwidth
 // Four accumulators take half of the 16 registers.
-inline constexpr int kIntegerTileRows = 4;
-inline constexpr int kIntegerTilePanels = 1;
+inline constexpr TileShape kPackedTile{4, 1}, kWideTile = kPackedTile;
 inline constexpr int kFloatTileRows = 4;
 inline constexpr int kFloatTileVectors = 4;
 inline constexpr int kByteOffset = 0;
 
-template <int Bits, int Offset, int Quads>
+template <int Bits, int Quads>
 struct Dot {
   // vpmaddubsw leaves sums of two products in 16 bits: at most 2 * 127 * (2^Bits - 1) each. This
   // many of them fit before they must be widened.
   static constexpr int kChain = Bits == 8 ? 1 : 128 >> Bits < Quads ? 128 >> Bits : Quads;
 
   I32 pairs{}, total{};
-  const int32_t* minus_sum;
+  const int32_t* first;
 
-  void start(const int32_t& sum) { minus_sum = &sum; }
+  void start(const int32_t& from) { first = &from; }
 
   void add(int quad, I32 codes, const int8_t* activations) {
     const __m256i x = _mm256_set1_epi32(read_as<int32_t>(activations));
@@ -30,13 +29,7 @@ struct Dot {
     add_half(quad, codes.hi, x, pairs.hi, total.hi);
   }
 
-  I32 finish() const {
-    if constexpr (Offset == 0) {
-      return total;
-    } else {
-      return total + (splat_bits(uint32_t(*minus_sum)) << __builtin_ctz(Offset));
-    }
-  }
+  I32 finish() const { return total + splat_bits(uint32_t(*first)); }
 
  private:
   static void add_half(int quad, __m256i codes, __m256i x, __m256i& pairs, __m256i& total) {

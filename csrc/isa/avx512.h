@@ -8,10 +8,10 @@
 
 namespace forerun::avx512 {
 
-inline constexpr int kStripPanels = 2;  // as many as a full tile holds; more streams gain nothing on Zen 5
+inline constexpr int kStripPanels = 4;  // Ice Lake reads a tenth more with four streams than with two
 // Up to 24 of the 32 registers accumulate; the others hold weights, activations and masks.
-inline constexpr int kIntegerTileRows = 10;
-inline constexpr int kIntegerTilePanels = 2;
+inline constexpr TileShape kPackedTile{10, 2};  // tall, so that a draft's rows decode each weight once
+inline constexpr TileShape kWideTile{5, 4};     // with nothing to decode, this needs the fewest loads
 inline constexpr int kFloatTileRows = 6;
 inline constexpr int kFloatTileVectors = 24;
 inline constexpr int kByteOffset = 128;  // vpdpbusd takes its weights unsigned
@@ -72,17 +72,11 @@ inline F32 as_float(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
 inline F32 to_float(I32 a) { return {_mm512_cvtepi32_ps(a.v)}; }
 inline I32 round_to_int(F32 a) { return {_mm512_cvtps_epi32(a.v)}; }
 
-template <int Bits, int Offset, int Quads>
+template <int Bits, int Quads>
 struct Dot {
   I32 total;
 
-  void start(const int32_t& minus_sum) {
-    if constexpr (Offset == 0) {
-      total = splat_bits(0);
-    } else {
-      total = splat_bits(uint32_t(minus_sum)) << __builtin_ctz(Offset);
-    }
-  }
+  void start(const int32_t& first) { total = splat_bits(uint32_t(first)); }
 
   void add(int /*quad*/, I32 codes, const int8_t* activations) {
     // With the intrinsic, GCC 12 copies the accumulator around every product.

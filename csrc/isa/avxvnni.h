@@ -7,23 +7,16 @@ namespace forerun::avxvnni {
 
 inline constexpr int kStripPanels = 4;
 // Ten of the 16 registers accumulate, which hides the product's five cycles on two ports.
-inline constexpr int kIntegerTileRows = 5;
-inline constexpr int kIntegerTilePanels = 1;
+inline constexpr TileShape kPackedTile{5, 1}, kWideTile = kPackedTile;
 inline constexpr int kFloatTileRows = 4;
 inline constexpr int kFloatTileVectors = 4;
 inline constexpr int kByteOffset = 128;  // vpdpbusd takes its weights unsigned
 
-template <int Bits, int Offset, int Quads>
+template <int Bits, int Quads>
 struct Dot {
   I32 total;
 
-  void start(const int32_t& minus_sum) {
-    if constexpr (Offset == 0) {
-      total = splat_bits(0);
-    } else {
-      total = splat_bits(uint32_t(minus_sum)) << __builtin_ctz(Offset);
-    }
-  }
+  void start(const int32_t& first) { total = splat_bits(uint32_t(first)); }
 
   void add(int /*quad*/, I32 codes, const int8_t* activations) {
     const __m256i x = _mm256_set1_epi32(read_as<int32_t>(activations));

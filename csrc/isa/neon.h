@@ -10,8 +10,7 @@ namespace forerun::neon {
 
 inline constexpr int kStripPanels = 4;
 // Four accumulators take half of the 32 registers.
-inline constexpr int kIntegerTileRows = 4;
-inline constexpr int kIntegerTilePanels = 1;
+inline constexpr TileShape kPackedTile{4, 1}, kWideTile = kPackedTile;
 inline constexpr int kFloatTileRows = 4;
 inline constexpr int kFloatTileVectors = 4;
 inline constexpr int kByteOffset = 0;
@@ -134,11 +133,11 @@ inline I32 round_to_int(F32 a) {
   return each([&](int i) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(a.part[i])); });
 }
 
-template <int Bits, int Offset, int Quads>
+template <int Bits, int Quads>
 struct Dot {
   I32 total;
 
-  void start(const int32_t& minus_sum) { total = splat_bits(uint32_t(Offset * minus_sum)); }
+  void start(const int32_t& first) { total = splat_bits(uint32_t(first)); }
 
   void add(int quad, I32 codes, const int8_t* activations) {
     // One load serves four quads, each of which is a lane of it.

@@ -9,9 +9,9 @@
 
 namespace forerun::scalar {
 
-inline constexpr int kStripPanels = 1;      // each is read as its own memory stream
-inline constexpr int kIntegerTileRows = 1;  // the largest tiles whose accumulators fit in registers
-inline constexpr int kIntegerTilePanels = 1;
+inline constexpr int kStripPanels = 1;  // each is read as its own memory stream
+// The largest tiles whose accumulators fit in registers: for weights as packed, and as widened to bytes.
+inline constexpr TileShape kPackedTile{1, 1}, kWideTile = kPackedTile;
 inline constexpr int kFloatTileRows = 1;
 inline constexpr int kFloatTileVectors = 1;  // rows times vectors
 inline constexpr int kByteOffset = 0;        // added to 8-bit weights when they are packed
@@ -138,14 +138,14 @@ inline I32 round_to_int(F32 a) {
   return each([&](int i) { return uint32_t(lrintf(a.lane[i])); });
 }
 
-// The exact sum of (code - Offset) * activation over the 4 or 8 Quads of a group. A quad is four
+// A first value plus the exact sum of code * activation over the 4 or 8 Quads of a group. A quad is four
 // consecutive columns: one byte each in a lane of `codes`. Codes are below 2^Bits, and are signed
-// only when Bits is 8 and Offset is 0.
-template <int Bits, int Offset, int Quads>
+// only when Bits is 8 and kByteOffset is 0.
+template <int Bits, int Quads>
 struct Dot {
   I32 total;
 
-  void start(const int32_t& minus_sum) { total = splat_bits(uint32_t(Offset * minus_sum)); }
+  void start(const int32_t& first) { total = splat_bits(uint32_t(first)); }
 
   void add(int /*quad*/, I32 codes, const int8_t* activations) {
     for (int i = 0; i < kLanes; ++i)

@@ -26,10 +26,10 @@ struct HeadView {
   Element* values(int slot) const {
     return keys(slot) + (Latent ? 0 : kPageTokens * head.key_dim) + slot % kPageTokens * value_stride();
   }
-  // Reads a page's keys or values in order, at the pace of a product over four vectors.
-  static Prefetch prefetch(const Element* page) {
+  // Reads a page's keys or values at the pace of a product of this depth, as a stream for each of its vectors.
+  static Prefetch prefetch(const Element* page, int depth) {
     constexpr size_t vector_bytes = kLanes * sizeof(Element);
-    return {reinterpret_cast<const uint8_t*>(page), 4 * vector_bytes, vector_bytes, false};
+    return {reinterpret_cast<const uint8_t*>(page), vector_bytes, depth * vector_bytes, false};
   }
 };
 
@@ -94,7 +94,7 @@ void weigh_values(const View& view, int start, ChunkScores* scores, const int* v
       multiply_floats<typename View::Format>(
           {scores[row] + (slot - start), kChunkTokens, view.values(slot), value_stride, kLanes, stop - slot,
            partials + row * partial_stride, partial_stride, slot > start},
-          count, vectors, view.prefetch(next));
+          count, vectors, view.prefetch(next, kPageTokens));
       slot = stop;
     }
   };
@@ -111,7 +111,7 @@ void score_tile(const CachedHead& head, int start, int end, const float* queries
     const auto* next = slot + kPageTokens < end ? view.keys(slot + kPageTokens) : view.values(start);
     multiply_floats<Format>({queries, key_dim, view.keys(slot), kLanes, key_dim * kLanes, head.key_dim,
                              scores[0] + (slot - start), kChunkTokens, false},
-                            rows, ceil_div(least(kPageTokens, end - slot), kLanes), view.prefetch(next));
+                            rows, ceil_div(least(kPageTokens, end - slot), kLanes), view.prefetch(next, head.key_dim));
   }
 }
 

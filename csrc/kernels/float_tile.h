@@ -29,16 +29,24 @@ template <class Format, int Rows, int Vectors>
   UNROLLED (int r = 0; r < Rows; ++r)
     UNROLLED (int v = 0; v < Vectors; ++v)
       sums[r][v] = product.resume ? load(out + r * out_stride + v * kLanes) : splat(0);
-  Prefetch ahead = prefetch.from_stream(first);
-  for (int k = 0; k < product.depth; ++k, w += product.k_stride, ahead.next += ahead.step) {
-    ahead.request<Vectors, 1>();
+  const auto add_column = [&](int k) {
     F32 weights[Vectors];
     UNROLLED (int v = 0; v < Vectors; ++v) weights[v] = Format::read(w + v * product.vector_stride);
     UNROLLED (int r = 0; r < Rows; ++r) {
       const F32 x = splat(product.x[r * product.x_stride + k]);
       UNROLLED (int v = 0; v < Vectors; ++v) sums[r][v] = fma(weights[v], x, sums[r][v]);
     }
+    w += product.k_stride;
+  };
+  // One column at a time, addresses and prefetches would take as many instructions as a small tile's products.
+  constexpr int kColumns = 4;
+  int k = 0;
+  for (Prefetch ahead = prefetch.from_stream(first); k + kColumns <= product.depth; k += kColumns) {
+    ahead.request<Vectors, kColumns * kLanes * sizeof *w>();
+    ahead.next += kColumns * ahead.step;
+    UNROLLED (int i = 0; i < kColumns; ++i) add_column(k + i);
   }
+  for (; k < product.depth; ++k) add_column(k);
   UNROLLED (int r = 0; r < Rows; ++r)
     UNROLLED (int v = 0; v < Vectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v]);
 }

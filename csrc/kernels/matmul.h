@@ -23,7 +23,8 @@ inline void copy_row(const float* x, int columns, const Activations& out, int ro
     std::memcpy(span_of<float, kSpan>(out, k / kSpan, row), x + k, least(kSpan, columns - k) * sizeof(float));
 }
 
-inline void quantize_row(const float* x, int columns, const Activations& out, int row) {
+template <int Offset, int Groups>
+void quantize_row(const float* x, int columns, const Activations& out, int row) {
   for (int b = 0; b < columns / kBlock; ++b, x += kBlock) {
     ActivationBlock& block = span_of<ActivationBlock, kSpanBlocks>(out, b / kSpanBlocks, row)[b % kSpanBlocks];
     const F32 halves[2] = {load(x), load(x + kLanes)};
@@ -35,11 +36,13 @@ inline void quantize_row(const float* x, int columns, const Activations& out, in
       const I32 codes = round_to_int(max(halves[half] * inverse, splat(-127)));
       store_i8(block.codes + half * kLanes, codes);
       minus_sums[half] = -sum_lanes(to_float(codes));
-      block.minus_half_sums[half] = int32_t(minus_sums[half]);
     }
     block.scale = scale;
-    block.minus_sum = block.minus_half_sums[0] + block.minus_half_sums[1];
-    block.minus_total = scale * (minus_sums[0] + minus_sums[1]);
+    if constexpr (Groups == 1) minus_sums[0] += minus_sums[1];
+    for (int group = 0; group < Groups; ++group) {
+      block.minus_totals[group] = scale * minus_sums[group];
+      block.starts[group] = kOriginBits + Offset * int32_t(minus_sums[group]);
+    }
   }
 }
 
@@ -53,42 +56,35 @@ struct IntegerProduct {
 };
 
 // One block of a tile. The float sums stay in L1, which leaves the registers to the integer ones.
-template <class Format, int Rows>
+template <class Format, int Rows, int Panels>
 void add_block(const uint8_t* weights, size_t stride, size_t block, const ActivationBlock* x, float* __restrict sums) {
-  constexpr int kPanels = kIntegerTilePanels, kQuads = 8 / Format::kGroups;
+  constexpr int kQuads = 8 / Format::kGroups;
   const uint8_t* header = weights + Format::header_offset(block);
   const uint8_t* planes = weights + Format::planes_offset(block);
   const int in_unit = block % Format::kBlocks;
 
   UNROLLED (int group = 0; group < Format::kGroups; ++group) {
-    Dot<Format::kBits, Format::kOffset, kQuads> dots[Rows][kPanels];
-    UNROLLED (int r = 0; r < Rows; ++r) {
-      const ActivationBlock& row = x[r * kSpanBlocks];
-      UNROLLED (int p = 0; p < kPanels; ++p)
-        dots[r][p].start(Format::kGroups == 1 ? row.minus_sum : row.minus_half_sums[group]);
-    }
+    Dot<Format::kBits, kQuads> dots[Rows][Panels];
+    UNROLLED (int r = 0; r < Rows; ++r)
+      UNROLLED (int p = 0; p < Panels; ++p) dots[r][p].start(x[r * kSpanBlocks].starts[group]);
     UNROLLED (int i = 0; i < kQuads; ++i) {
       const int quad = group * kQuads + i;
-      I32 codes[kPanels];
-      UNROLLED (int p = 0; p < kPanels; ++p) codes[p] = Format::Codes::read(planes + p * stride, quad);
+      I32 codes[Panels];
+      UNROLLED (int p = 0; p < Panels; ++p) codes[p] = Format::Codes::read(planes + p * stride, quad);
       UNROLLED (int r = 0; r < Rows; ++r)
-        UNROLLED (int p = 0; p < kPanels; ++p) dots[r][p].add(i, codes[p], x[r * kSpanBlocks].codes + 4 * quad);
+        UNROLLED (int p = 0; p < Panels; ++p) dots[r][p].add(i, codes[p], x[r * kSpanBlocks].codes + 4 * quad);
     }
-    F32 scales[kPanels], minimums[kPanels];
-    UNROLLED (int p = 0; p < kPanels; ++p) {
-      scales[p] = Format::scale(header + p * stride, in_unit * Format::kGroups + group);
-      if constexpr (Format::kHasMinimum)
-        minimums[p] = Format::minimum(header + p * stride, in_unit * Format::kGroups + group);
-    }
-    UNROLLED (int r = 0; r < Rows; ++r) {
-      const ActivationBlock& row = x[r * kSpanBlocks];
-      UNROLLED (int p = 0; p < kPanels; ++p) {
+    UNROLLED (int p = 0; p < Panels; ++p) {
+      const int index = in_unit * Format::kGroups + group;
+      const F32 scale = Format::scale(header + p * stride, index);
+      const F32 origin = scale * splat(-kOrigin);  // exact: a scale has at most 19 significant bits
+      [[maybe_unused]] F32 minimum{};
+      if constexpr (Format::kHasMinimum) minimum = Format::minimum(header + p * stride, index);
+      UNROLLED (int r = 0; r < Rows; ++r) {
+        const ActivationBlock& row = x[r * kSpanBlocks];
         float* place = sums + r * kStrip + p * kLanes;
-        F32 product = to_float(dots[r][p].finish()) * scales[p];
-        if constexpr (Format::kHasMinimum && Format::kGroups > 1)
-          product = fma(minimums[p], to_float(splat_bits(uint32_t(row.minus_half_sums[group]))), product);
-        F32 sum = fma(product, splat(row.scale), load(place));
-        if constexpr (Format::kHasMinimum && Format::kGroups == 1) sum = fma(minimums[p], splat(row.minus_total), sum);
+        F32 sum = fma(fma(as_float(dots[r][p].finish()), scale, origin), splat(row.scale), load(place));
+        if constexpr (Format::kHasMinimum) sum = fma(minimum, splat(row.minus_totals[group]), sum);
         store(place, sum);
       }
     }
@@ -96,24 +92,24 @@ void add_block(const uint8_t* weights, size_t stride, size_t block, const Activa
   }
 }
 
-template <class Format, int Rows, int PrefetchBytes>
+template <class Format, int Rows, int Panels, int PrefetchBytes>
 [[gnu::flatten, gnu::noinline]] void integer_tile(const IntegerProduct& product, const Prefetch& prefetch) {
   const auto [weights, stride, blocks, x, span_stride, sums] = product;
   Prefetch ahead = prefetch.from_stream(0);
   for (size_t block = 0; block < size_t(blocks); ++block, ahead.next += ahead.step) {
     const ActivationBlock* block_of_x = x + block / kSpanBlocks * span_stride + block % kSpanBlocks;
     // Unrolled so that each stream has loads of its own, which the hardware prefetcher can follow.
-    UNROLLED (int p = 0; p < kStripPanels; p += kIntegerTilePanels) {
-      ahead.from_stream(p).request<kIntegerTilePanels, PrefetchBytes>();
-      add_block<Format, Rows>(weights + p * stride, stride, block, block_of_x, sums + p * kLanes);
+    UNROLLED (int p = 0; p < kStripPanels; p += Panels) {
+      ahead.from_stream(p).request<Panels, PrefetchBytes>();
+      add_block<Format, Rows, Panels>(weights + p * stride, stride, block, block_of_x, sums + p * kLanes);
     }
   }
 }
 
-template <class Format, int PrefetchBytes>
+template <class Format, TileShape Tile, int PrefetchBytes>
 void multiply_integers(const IntegerProduct& product, int rows, const Prefetch& ahead) {
-  with_constant<kIntegerTileRows>(
-      rows, [&](auto tile_rows) { integer_tile<Format, tile_rows, PrefetchBytes>(product, ahead); });
+  with_constant<Tile.rows>(
+      rows, [&](auto tile_rows) { integer_tile<Format, tile_rows, Tile.panels, PrefetchBytes>(product, ahead); });
 }
 
 // Cuts rows into tiles of nearly equal height. They share the prefetching of what comes after
@@ -185,7 +181,8 @@ template <class Format>
 void multiply_integer_strip(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows,
                             float* sums) {
   using Widened = Wide<Format::kBits, Format::kOffset, Format::kGroups, Format::kHasMinimum>;
-  const Tiling tiles(rows, kIntegerTileRows, kSpanBlocks, Format::kBlockBytes, matrix.part_bytes);
+  const bool widen = ceil_div(rows, kWideTile.rows) >= kWidenFromTiles;
+  const Tiling tiles(rows, (widen ? kWideTile : kPackedTile).rows, kSpanBlocks, Format::kBlockBytes, matrix.part_bytes);
   const int all_blocks = matrix.columns / kBlock;
   // If one tile holds the whole task, nothing is reused and it can run to the end without a pause.
   const int stretch = tiles.count() == 1 ? all_blocks : kSpanBlocks;
@@ -197,17 +194,18 @@ void multiply_integer_strip(const PackedMatrix& matrix, int strip, const Activat
       const auto* first = span_of<ActivationBlock, kSpanBlocks>(x, block / kSpanBlocks, first_row + row);
       return IntegerProduct{weights, stride, blocks, first, size_t(x.rows) * kSpanBlocks, sums + row * kStrip};
     };
-    if (tiles.count() < kWidenFromTiles) {
+    if (!widen) {
       tiles.for_each(span, [&](int row, int count, const Prefetch& ahead) {
-        multiply_integers<Format, Format::kBlockBytes>(product(span, matrix.part_bytes, row), count, ahead);
+        multiply_integers<Format, kPackedTile, Format::kBlockBytes>(product(span, matrix.part_bytes, row), count,
+                                                                    ahead);
       });
     } else {
       alignas(kLineBytes) uint8_t wide[kStripPanels][kSpanBlocks * Widened::kBlockBytes];
       for (int p = 0; p < kStripPanels; ++p)
         Widened::template widen<Format>(span + p * matrix.part_bytes, blocks, wide[p]);
       tiles.for_each(span, [&](int row, int count, const Prefetch& ahead) {
-        multiply_integers<Widened, Format::kBlockBytes / kWidenFromTiles>(product(wide[0], sizeof wide[0], row), count,
-                                                                          ahead);
+        multiply_integers<Widened, kWideTile, Format::kBlockBytes / kWidenFromTiles>(
+            product(wide[0], sizeof wide[0], row), count, ahead);
       });
     }
   }

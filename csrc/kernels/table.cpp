@@ -18,8 +18,9 @@ constexpr FormatKernels kernels_for(decltype(FormatKernels::quantize) from_float
     return {Format::kType, 1,        sizeof(typename Format::Element), kStrip,     pack,
             unpack,        copy_row, multiply_float_strip<Format>,     from_floats};
   } else {
+    constexpr auto prepare = quantize_row<Format::kOffset, Format::kGroups>;
     return {Format::kType, Format::kBlocks * kBlock,       Format::kFileBytes, kStrip, pack, unpack,
-            quantize_row,  multiply_integer_strip<Format>, from_floats};
+            prepare,       multiply_integer_strip<Format>, from_floats};
   }
 }
 

@@ -12,6 +12,14 @@ struct Task {
   int rows;
 };
 
+// A narrow matrix has too few strips to keep many threads evenly busy, so its rows are cut shorter,
+// but not so short that reading a strip takes longer than multiplying it.
+int rows_per_task(int rows, int strips, int threads) {
+  constexpr int kTasksPerThread = 4, kFewestRows = 16;
+  const int wanted = std::min(ceil_div(kTasksPerThread * threads, strips), rows / kFewestRows);
+  return ceil_div(rows, std::max(ceil_div(rows, kTaskRows), wanted));
+}
+
 class Product : public Operation {
  public:
   Product(const Value& x, std::vector<Projection> projections) : projections_(std::move(projections)) {
@@ -41,8 +49,8 @@ class Product : public Operation {
       for (size_t i = 0; i < layouts_.size(); ++i) layouts_[i](frame.row(x, row), x.width, layout(i), row);
     });
 
-    const int runs = ceil_div(rows, kTaskRows), run_rows = ceil_div(rows, runs);
-    frame.pool.run(runs * strips, [&](int index, int) {
+    const int run_rows = rows_per_task(rows, strips, frame.pool.size());
+    frame.pool.run(ceil_div(rows, run_rows) * strips, [&](int index, int) {
       const int first_row = index / strips * run_rows;
       const Task task{index % strips, first_row, std::min(run_rows, rows - first_row)};
       body(task, [&](size_t projection, int strip, float* sums) {

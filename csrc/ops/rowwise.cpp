@@ -11,13 +11,13 @@ namespace {
 // Records an operation with one result, given as body(frame, result).
 template <class Body>
 Value record(Program& program, std::vector<Value> inputs, int width, RowSet row_set, Body body) {
-  struct Recorded : Operation {
-    explicit Recorded(Body&& recorded) : call(std::move(recorded)) {}
+  struct Rowwise : Operation {
+    explicit Rowwise(Body&& recorded) : call(std::move(recorded)) {}
     void run(const Frame& frame) const override { call(frame, results[0]); }
     Body call;
   };
   const Value out = program.new_value(width, row_set);
-  program.append(std::make_unique<Recorded>(std::move(body)), std::move(inputs), {out});
+  program.append(std::make_unique<Rowwise>(std::move(body)), std::move(inputs), {out});
   return out;
 }
 

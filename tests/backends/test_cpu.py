@@ -81,3 +81,18 @@ def test_a_forked_child_can_use_and_drop_the_model(tiny):
         "sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))"
     )
     assert subprocess.run([sys.executable, "-c", script, tiny()], timeout=120).returncode == 0
+
+
+def test_rows_that_are_cut_short_for_many_threads_give_the_same_logits(tiny):
+    results = {LLM(tiny(), quant="q4_0", threads=threads).logits(random_ids(131)).tobytes() for threads in (1, 2, 16)}
+    assert len(results) == 1
+
+
+def test_a_profile_names_the_operations_since_the_last_one(tiny):
+    llm = LLM(tiny())
+    program = llm._engine.model.backbone.program
+    assert program.take_profile() == {}
+    llm.logits(random_ids(8))
+    kinds = {"Attention", "Logits", "Project", "Rowwise", "SwiGlu"}
+    assert {kind for kind, seconds in program.take_profile().items() if seconds > 0} >= kinds
+    assert not any(program.take_profile().values())

@@ -147,6 +147,10 @@ class CpuProgram:
         self._program.attention_mass(layer, pages, cached, queries, mass)
         return mass
 
+    def take_profile(self) -> Mapping[str, float]:
+        """The seconds of each kind of operation since the last call. The first call starts the clocks."""
+        return self._program.take_profile()
+
     def copy_page(self, source: int, destination: int) -> None:
         self._program.copy_page(source, destination)
 
