@@ -8,7 +8,7 @@ import pytest
 
 import forerun
 from forerun.runner.runner import Runner
-from forerun.speculation.calibration import Calibration
+from forerun.speculation.calibration import Calibration, beside
 from forerun.speculation.costs import PassCosts
 from forerun.speculation.model_drafter import Round
 from support.tiny import random_ids
@@ -136,6 +136,12 @@ def test_the_cost_curve_is_found_on_a_machine_that_drifts():
         costs.record(rows, true_cost(rows) * speed * (5 if rng.random() < 0.02 else 1))
     for rows in range(1, 9):
         assert costs(rows) == pytest.approx(true_cost(rows) / true_cost(1), rel=0.1)
+
+
+def test_an_unsure_model_overrules_only_a_weak_match():
+    calibration = Calibration(with_model=True)
+    assert [calibration.best(beside((1, 0.3), 2, chance))[0] for chance in (0.1, 0.6)] == [1, 2]
+    assert calibration.best(beside((1, 0.3), 1, 0.3))[1] > calibration.best(beside((1, 0.3), -1, 0))[1]
 
 
 def test_calibration_learns_which_source_to_believe_and_how_far():

@@ -71,9 +71,9 @@ def test_the_digest_is_that_of_the_format(tiny, head):
 
 
 def test_quant_leaves_a_trained_head_alone(tiny, head):
-    stored = Blueprint.open(tiny(), None).with_eagle3(open_checkpoint(head), "q4_0").eagle3.tensors
-    assert {tensor.type for tensor in stored if len(tensor.shape) > 1} >= {WeightType.BF16, WeightType.Q8_0}
-    assert WeightType.Q4_0 not in {tensor.type for tensor in stored}
+    stored = Blueprint.open(tiny(), None).with_eagle3(open_checkpoint(head), "q8_0").eagle3.tensors
+    assert {tensor.type for tensor in stored if len(tensor.shape) > 1} >= {WeightType.BF16, WeightType.Q4_0}
+    assert WeightType.Q8_0 not in {tensor.type for tensor in stored}
 
 
 def test_writing_stops_on_time_and_keeps_the_replies_under_way(tiny, tmp_path):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from forerun.checkpoint import gguf_settings
 from forerun.checkpoint.gguf_writer import TensorToWrite, write_gguf
 from forerun.checkpoint.tensor import Tensor
-from forerun.checkpoint.types import FLOAT_TYPES, WeightType, block_of
+from forerun.checkpoint.types import WeightType, block_of
 from forerun.errors import ModelError
 from forerun.jobs import gguf_export
 from forerun.runner.blueprint import Blueprint
@@ -20,12 +20,10 @@ from forerun.runner.trained_head import stamp
 from forerun.training.heads import NewEagle3, NewHead, NewMtp
 
 
-def _stored(tensor: Tensor) -> Tensor:
-    if isinstance(tensor.type, WeightType) and tensor.type not in FLOAT_TYPES:
-        return tensor  # the target's own rows
+def _stored(tensor: Tensor, wanted: WeightType) -> Tensor:
     # The taps' columns differ in size by too much to share a block's scale.
-    exact = tensor.name == "fc.weight" or tensor.shape[-1] % block_of(WeightType.Q8_0)[0]
-    return replace(tensor, type=WeightType.BF16 if exact else WeightType.Q8_0)
+    exact = tensor.name == "fc.weight" or tensor.shape[-1] % block_of(wanted)[0]
+    return replace(tensor, type=WeightType.BF16 if exact else wanted)
 
 
 def _eagle3_settings(head: NewEagle3) -> dict[str, Any]:
@@ -54,9 +52,11 @@ class HeadFile:
 
     def write(self, path: Path, tensors: Sequence[Tensor], vocabulary: NDArray[np.int64]) -> None:
         """An MTP head has no output matrix: its drafter trims the target's."""
-        ids = []
+        ids, stored_as = [], WeightType.Q8_0
         if isinstance(self._head, NewEagle3):
+            stored_as = WeightType.Q4_0  # a step is then much cheaper, and is right nearly as often
             tensors = [*tensors, self._head.target.lm_head.reordered(vocabulary).renamed("lm_head.weight")]
             ids = [TensorToWrite("d2t", vocabulary.shape, WeightType.I64, lambda: vocabulary.view(np.uint8))]
-        written = gguf_export.to_write(list(map(_stored, tensors)), self._head.network.config, self._architecture)
+        stored = [_stored(tensor, stored_as) for tensor in tensors]
+        written = gguf_export.to_write(stored, self._head.network.config, self._architecture)
         write_gguf(path, self._architecture, self._metadata, [*written, *ids], lambda done, total: None)

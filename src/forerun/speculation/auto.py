@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from forerun.speculation.calibration import Calibration, Guesses
+from forerun.speculation.calibration import Calibration, Guesses, beside
 from forerun.speculation.costs import PassCosts
 from forerun.speculation.ledger import UNSURE, Ledger
 from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
@@ -124,7 +124,8 @@ class Auto(Drafter):
         for link, truth in zip(plan.links, request.tokens[plan.start :], strict=False):
             self._calibration(request, None).learn(link.guesses, truth)
             if plan.asked and link.model_guess:
-                self._calibration(request, plan.asked).learn({**link.guesses, "model": link.model_guess}, truth)
+                rivals = beside(link.model_guess, link.free_token, link.free_chance)
+                self._calibration(request, plan.asked).learn(rivals, truth)
                 gain = (link.token == truth) - (link.free_token == truth) if len(plan.links) >= request.n_min else 0
                 self._ledgers[plan.asked].record_outcome(link.free_chance, gain, missed=link.model_guess[0] != truth)
             if link.token != truth:
@@ -160,13 +161,13 @@ class Auto(Drafter):
         modelled: dict[_Plan, tuple[int, float]] = {}
         for model in self._ledgers:
             chances = {plan: free[plan][1] for plan in plans if plan.model is model and free[plan][1] < 1}
-            askers = self._worth_a_step(model, chances, price, row_price)
-            modelled |= self._step(model, {plan: chances[plan] for plan in askers})
+            if askers := chances and self._worth_a_step(model, chances, price, row_price):
+                modelled |= self._step(model, {plan: chances[plan] for plan in askers})
         growing = []
         for plan in plans:
             request, (token, chance), guess = plan.round.request, free[plan], modelled.get(plan)
             if guess:
-                token, chance = self._calibration(request, plan.model).best({**guesses[plan], "model": guess})
+                token, chance = self._calibration(request, plan.model).best(beside(guess, token, chance))
             if token >= 0:
                 plan.links.append(_Link(token, plan.worth * chance, guesses[plan], *free[plan], guess))
                 plan.round.text.append(token)
@@ -204,8 +205,6 @@ class Auto(Drafter):
         return probes
 
     def _step(self, model: ModelDrafter, plans: Mapping[_Plan, float]) -> dict[_Plan, tuple[int, float]]:
-        if not plans:
-            return {}
         started, guesses = time.perf_counter(), {}
         rows = model.next_logits([plan.round for plan in plans])
         for plan, logits in zip(plans, rows, strict=True):

@@ -14,10 +14,13 @@ _Features: TypeAlias = dict[tuple[str, str], float]
 # Rounded from a fit on SmolLM2's replies. They only have to last until a few dozen tokens are in.
 _PRIOR = {"leads": -0.5, "odds": 1.2, "supports": 0.1}
 _ALONE = {("text", "leads"): 0.5, ("text", "supports"): 1.0}
-_WITH_MODEL = {("model", "leads"): 0.0, ("text", "supports"): 0.7} | {
-    (s, "leads"): -1.5 for s in ("text", "replies", "recycled")
-}
+_WITH_MODEL = {("model", "leads"): -0.2, ("free", "leads"): -0.7, ("free", "odds"): 1.0, ("free", "supports"): 1.0}
 _FIRST_RATE, _LAST_RATE = 0.4, 0.04
+
+
+def beside(model_guess: tuple[int, float], free_token: int, free_chance: float) -> Guesses:
+    """A model is weighed against the verdict of the free sources, so a weak one does not drown a good match."""
+    return {"model": model_guess} | ({"free": (free_token, free_chance)} if free_token >= 0 else {})
 
 
 def _features(guesses: Guesses) -> dict[int, _Features]:

@@ -21,10 +21,31 @@ from forerun.speculation.protocol import DraftRequest, Verification
 _MOST_WAITING_ROWS = 4096  # if nobody has them read, they are dropped, and the head goes on without that context
 
 
+class _Rows:
+    """A queue that copies nothing until it is read: a whole prompt may wait here for many steps."""
+
+    def __init__(self, empty: Floats) -> None:
+        self._parts, self._count = [empty], 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, rows: Floats) -> None:
+        self._parts.append(rows.copy())  # a view would keep the whole batch's output alive
+        self._count += len(rows)
+
+    def joined(self) -> Floats:
+        self._parts = [np.concatenate(self._parts)] if len(self._parts) > 1 else self._parts
+        return self._parts[0]
+
+    def drop(self, count: int) -> None:
+        self._parts, self._count = [self.joined()[count:]], self._count - count
+
+
 @dataclass
 class _Layer:
     cache: PageTable
-    waiting: Floats  # true states from row `confirmed` on
+    waiting: _Rows  # true states from row `confirmed` on
     confirmed: int = 0
 
 
@@ -61,7 +82,7 @@ class HeadDrafter(ModelDrafter):
         if not sequence or sequence.busy or sequence.observed != verification.start:
             self.release(key)
             sequence = self._begin(verification, states[:0].copy())
-        sequence.layers[0].waiting = np.concatenate([sequence.layers[0].waiting, states])
+        sequence.layers[0].waiting.add(states)
 
     def release(self, key: Hashable) -> None:
         super().release(key)
@@ -105,7 +126,7 @@ class HeadDrafter(ModelDrafter):
     def _begin(self, verification: Verification, nothing: Floats) -> _Sequence:
         """The prompt cache counts a row only if the tokens that it looks ahead to match, so no state need be kept."""
         tokens, start = verification.tokens, verification.start
-        layers = [_Layer(runner.new_cache(), nothing) for runner in self._layers]
+        layers = [_Layer(runner.new_cache(), _Rows(nothing)) for runner in self._layers]
         sequence = self._sequences[verification.key] = _Sequence(tokens, 0, layers, nothing, busy=True)
         for runner, layer in zip(self._layers, layers, strict=True):
             runner.prompts.recall(layer.cache, tokens, 0 if self._overflows(0, verification) else start)
@@ -128,7 +149,8 @@ class HeadDrafter(ModelDrafter):
         feeds, logits, is_last = {}, {}, depth + 1 == len(self._layers)
         for sequence, each in sequences.items():
             layer = sequence.layers[depth]
-            states = np.concatenate([layer.waiting, sequence.guessed]) if each and depth else layer.waiting
+            states = layer.waiting.joined()
+            states = np.concatenate([states, sequence.guessed]) if each and depth else states
             first = sequence.skipped + layer.confirmed + depth + 1
             tokens = (each.text if each else sequence.tokens)[first : first + len(states)]
             if tokens and layer.cache.fits(layer.confirmed + len(tokens)):
@@ -143,10 +165,10 @@ class HeadDrafter(ModelDrafter):
             first = sequence.skipped + layer.confirmed + depth + 1
             true_rows = min(len(feed.tokens), max(0, len(sequence.tokens) - first))
             layer.cache.keep(layer.confirmed + len(feed.tokens))
-            layer.confirmed, layer.waiting = layer.confirmed + true_rows, layer.waiting[true_rows:]
+            layer.confirmed += true_rows
+            layer.waiting.drop(true_rows)
             if not is_last:
-                above = sequence.layers[depth + 1]
-                above.waiting = np.concatenate([above.waiting, rows["hidden"][:true_rows]])
+                sequence.layers[depth + 1].waiting.add(rows["hidden"][:true_rows])
             if each := sequences[sequence]:
                 sequence.guessed, logits[each] = rows["hidden"][0 if is_last else true_rows :], rows["logits"][0]
                 sequence.steps += 1
