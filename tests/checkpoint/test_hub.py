@@ -38,9 +38,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         if name in self.server.refused:
             return self.answer(403, b"", {})
-        return self.answer(
-            200, files[name], {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": self.server.commit}
-        )
+        commit = self.server.commit if parts[3] == "main" else parts[3]
+        self.server.commit = self.server.next_commit or self.server.commit
+        return self.answer(200, files[name], {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": commit})
 
     do_HEAD = do_GET
 
@@ -59,7 +59,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny, tiny_gguf, tmp_path):
     rewrite(tiny_gguf("llama", "q8_0"), tmp_path / "tiny-Q8_0.gguf", split_max_tensors=12)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.requests, server.refused, server.commit = [], set(), "1" * 40
+    server.requests, server.refused, server.commit, server.next_commit = [], set(), "1" * 40, None
     server.repos = {
         "org/folder": {path.name: path.read_bytes() for path in tiny(max_shard_size="200KB").iterdir()}
         | {"pytorch_model.bin": b"x"},
@@ -274,3 +274,9 @@ def test_an_adapter_is_refused_as_one(tmp_path):
     writer.close()
     with pytest.raises(ModelError, match="LoRA adapter"):
         LLM(tmp_path / "lora.gguf")
+
+
+@pytest.mark.parametrize("name", ["org/folder", "org/gguf:q8_0"])
+def test_a_repository_that_changes_during_the_download_gives_one_revision(hub, name):
+    hub.next_commit = "2" * 40
+    assert hub.inspect(name)[0] == 0

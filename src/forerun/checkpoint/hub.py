@@ -123,8 +123,15 @@ def _cached(repo: str, tag: str | None, *, any_gguf: bool = False) -> Path | Non
 def _download(repo: str, tag: str | None) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files
 
+    commit = None  # of the first file: if the repository changed meanwhile, the rest would go to another folder
+
     def fetch(names: list[str]) -> list[Path]:
-        return [Path(hf_hub_download(repo, name)) for name in names]
+        nonlocal commit
+        paths = []
+        for name in names:
+            paths.append(Path(hf_hub_download(repo, name, revision=commit)))
+            commit = paths[-1].parents[name.count("/")].name
+        return paths
 
     files = list_repo_files(repo)
     fetch([name for name in JOINT_HEAD_FILES if name in files])
