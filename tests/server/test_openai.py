@@ -72,6 +72,15 @@ def test_a2_a3_hints_are_passed_over_and_parts_are_joined(client, llm):
     assert reply.choices[0].message.content == llm.chat(HELLO, max_tokens=7).text
 
 
+def test_an_earlier_refusal_is_read_as_what_the_assistant_said(client, llm):
+    def turns(content):
+        return [*HELLO, {"role": "assistant", "content": content}, *HELLO]
+
+    sent = turns([{"type": "refusal", "refusal": "No."}])
+    reply = client.chat.completions.create(model="any", messages=sent, max_tokens=7)
+    assert reply.choices[0].message.content == llm.chat(turns("No."), max_tokens=7).text
+
+
 def test_n_choices_differ_and_their_prompt_counts_once(client, llm):
     reply = client.completions.create(model="any", prompt=["a b", "c"], n=2, **SAMPLED)
     expected = [llm.generate(prompt, **SAMPLED | {"seed": seed}).text for prompt in ("a b", "c") for seed in (3, 4)]

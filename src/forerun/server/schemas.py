@@ -49,12 +49,14 @@ def _answer_format(given: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _without_billing_line(message: dict[str, Any]) -> dict[str, Any]:
+def _as_sent_to_the_model(message: dict[str, Any]) -> dict[str, Any]:
     match message:
         case {"role": "system" | "developer", "content": str(text)}:
             return message | {"content": _BILLING_LINE.sub("", text)}
         case {"role": "system" | "developer", "content": [{"text": str(text)} as first, *rest]}:
             return message | {"content": [{**first, "text": _BILLING_LINE.sub("", text)}, *rest]}
+        case {"role": "assistant", "content": [{"type": "refusal", "refusal": str(text)}]}:
+            return message | {"content": text}
     return message
 
 
@@ -124,7 +126,7 @@ class ChatBody(Body):
     functions: list[Any] | None = None
 
     def turns(self) -> list[dict[str, Any]]:
-        return list(map(_without_billing_line, self.messages))
+        return list(map(_as_sent_to_the_model, self.messages))
 
     def options(self) -> Any:
         extra = self.model_extra or {}
@@ -132,7 +134,7 @@ class ChatBody(Body):
             raise HttpError(400, f"Forerun only writes text, by itself. Drop {param}.", param=param)
         if self.functions:
             raise HttpError(400, "Forerun does not read the older functions. Send them as tools.", param="functions")
-        for content in (message.get("content") for message in self.messages):
+        for content in (message.get("content") for message in self.turns()):
             for part in content if isinstance(content, list) else ():
                 if isinstance(part, dict) and (kind := part.get("type", "text")) not in ("text", "input_text"):
                     raise HttpError(400, f"Forerun reads only text, not parts of type {kind!r:.40}.", param="messages")
