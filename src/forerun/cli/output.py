@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-
-from rich.console import Console
-from rich.progress import BarColumn, TaskProgressColumn, TimeRemainingColumn
-from rich.progress import Progress as ProgressBar
+from typing import TYPE_CHECKING
 
 from forerun.backends.ops import Progress
 from forerun.engine.results import Completion
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
 
 _QUIET_SECONDS = 0.5  # quicker work shows no progress
 
@@ -20,23 +20,32 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def _new_bar(label: str) -> "Bar":
+    """Made only when it is due: importing Rich takes as long as a short reply."""
+    from rich import console, progress
+
+    columns = (label, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn())
+    terminal = console.Console(stderr=True)
+    bar = progress.Progress(*columns, console=terminal, transient=True, auto_refresh=False, redirect_stdout=False)
+    bar.add_task(label)
+    return bar
+
+
 @contextmanager
 def progress(label: str, log_seconds: float = 2) -> Iterator[Progress]:
     """Where there is no terminal to redraw, it writes a line every `log_seconds`."""
-    console = Console(stderr=True)
-    columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    bar = ProgressBar(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
-    task = bar.add_task(label)
+    bar: Bar | None = None
     due = time.monotonic() + _QUIET_SECONDS
     first_line: tuple[float, int] | None = None  # the pace is counted from there, so without any loading
 
     def report(done: int, total: int) -> None:
-        nonlocal due, first_line
+        nonlocal bar, due, first_line
         if done >= total or time.monotonic() < due:
-            bar.live.stop()
-        elif console.is_terminal:
+            if bar:
+                bar.live.stop()
+        elif (bar := bar or _new_bar(label)).console.is_terminal:
             bar.start()
-            bar.update(task, completed=done, total=total, refresh=True)
+            bar.update(bar.task_ids[0], completed=done, total=total, refresh=True)
         else:
             then, done_then = first_line = first_line or (time.monotonic(), done)
             left = round((time.monotonic() - then) * (total - done) / (done - done_then)) if done > done_then else 0
@@ -46,7 +55,8 @@ def progress(label: str, log_seconds: float = 2) -> Iterator[Progress]:
     try:
         yield report
     finally:
-        bar.live.stop()
+        if bar:
+            bar.live.stop()
 
 
 def _tokens(count: int, per_second: float) -> str:

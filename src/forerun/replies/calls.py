@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias, TypeVar
 from forerun.replies.formats import Format, Tags
 from forerun.replies.json_schema import Schema
 from forerun.replies.members import Members, members_of, type_of, types_of
+from forerun.text.markers import unfinished
 
 Event: TypeAlias = tuple[Literal["reasoning", "text", "call", "arguments", "end"], str]  # a call's text is its name
 _Result = TypeVar("_Result")
@@ -35,12 +36,6 @@ def _typed(text: str, types: frozenset[str]) -> str:
         return _quoted(text)
     fits = kind in types or (kind in ("integer", "number") and ("number" in types or "string" not in types))
     return source if fits and kind != "string" else _quoted(text)
-
-
-def _unfinished(text: str, markers: tuple[str, ...]) -> int:
-    """Where the end of the text may be the start of a marker."""
-    starts = range(max(0, len(text) - max(map(len, markers))), len(text))
-    return next((start for start in starts if any(marker.startswith(text[start:]) for marker in markers)), len(text))
 
 
 class CallParser:
@@ -92,7 +87,7 @@ class CallParser:
         """Up to a trigger, less the white space before it."""
         triggers = self._form.triggers
         while not (found := re.search("|".join(map(re.escape, triggers)), self._text)):
-            self._emit("text", self._take(len(self._text[: _unfinished(self._text, triggers)].rstrip())))
+            self._emit("text", self._take(len(self._text[: unfinished(self._text, triggers)].rstrip())))
             yield
         self._emit("text", self._take(found.start()).rstrip())
 
@@ -143,7 +138,7 @@ class CallParser:
         ends, is_string = (f"\n{tags.end}", tags.end)[not tags.framed :], False
         while True:
             found = re.search("|".join(map(re.escape, ends)), self._text)
-            known = found.start() if found else _unfinished(self._text, ends)
+            known = found.start() if found else unfinished(self._text, ends)
             if not is_string and "string" in types and (len(types) == 1 or not _may_be_json(self._text[:known])):
                 is_string = True
                 self._emit("arguments", '"')

@@ -1,12 +1,12 @@
 """Compiles grammars for a model's vocabulary, with llguidance."""
 
 import functools
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from forerun.errors import ArgumentError, ModelError
+from forerun.text.markers import any_of
 from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Vocabulary:
             raise ModelError(tokenizer.missing)
         self._tokenizer, self._markers = tokenizer, set(markers)
         self._marker_ids = {tokenizer.added[token].content: token for token in markers}
-        self._at_markers = re.compile(f"({'|'.join(map(re.escape, self._marker_ids)) or '(?!)'})")
+        self._at_markers = any_of(self._marker_ids)
         self.end_ids = sorted(tokenizer.end_ids) or [size]  # it needs one, if only beyond the model's
         self.eos_token_id, self.bos_token_id = self.end_ids[0], None
         texts = (b"" if token in self.end_ids else self.spell(token) for token in range(size + 1))

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, TypeAlias
 
 from forerun.errors import ArgumentError, ModelError
+from forerun.text.markers import any_of
 from forerun.text.sandbox import render
 from forerun.text.spans import Span, Spelling
 from forerun.text.tokenizer import Tokenizer
@@ -37,10 +38,6 @@ def checked_turns(messages: object) -> Turns:
     return checked
 
 
-def _any_of(markers: Sequence[str]) -> re.Pattern[str]:
-    return re.compile("(" + ("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)") + ")")
-
-
 def _shared_start(a: Sequence[int], b: Sequence[int]) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))))
 
@@ -52,11 +49,11 @@ class ChatTemplate:
         self._tokenizer, self._source, self._ctx_size = tokenizer, source, ctx_size
         added = tokenizer.added
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
-        self._added = _any_of(list(self._added_ids))
+        self._added = any_of(self._added_ids)
         controls = [token.content for token in added.values() if token.special]
-        self._controls = _any_of(controls)
+        self._controls = any_of(controls)
         # Other added tokens are plain words, unless they look like <think> or [TOOL_CALLS].
-        self._markers = _any_of([*controls, *(text for text in self._added_ids if re.fullmatch(r"<.+>|\[.+]", text))])
+        self._markers = any_of([*controls, *(text for text in self._added_ids if re.fullmatch(r"<.+>|\[.+]", text))])
         # Put inside a marker to hide it while the template runs. No message can know it.
         self._veil = f"\ue000{secrets.randbelow(10**18)}\ue000"
 

@@ -3,6 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
+from forerun.text.markers import unfinished
+
 
 class Detokenizer:
     """Holds back an unfinished character, and any text that may be the start of a stop string."""
@@ -24,12 +26,6 @@ class Detokenizer:
         if matches:
             _, start, self.stopped = min(matches)
             return text[:start]
-        cut = len(text) if last else self._possible_stop(text)
+        cut = len(text) if last else unfinished(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
-
-    def _possible_stop(self, text: str) -> int:
-        for start in range(len(text) if self._stops else 0):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)
