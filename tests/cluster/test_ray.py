@@ -46,13 +46,20 @@ def test_workers_share_the_nodes():
         share_of([16, 8], 12, 2)
 
 
+@contextlib.contextmanager
+def two_nodes():
+    """The cluster's process and its address. A line on its input removes the second node."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as cluster:
+        yield cluster, cluster.stdout.readline().strip()
+
+
 @needs_ray
 def test_a_batch_survives_a_killed_worker_and_then_a_lost_node(tiny, tmp_path):
     source, here, out = write_lines(tmp_path / "in.jsonl", prompts(1500)), tmp_path / "here", tmp_path / "out"
     assert forerun("batch", tiny(), source, here)[0] == 0
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as cluster:
-        command = [*FORERUN, "batch", tiny(), source, out, "--ray", cluster.stdout.readline().strip()]
+    with two_nodes() as (cluster, address):
+        command = [*FORERUN, "batch", tiny(), source, out, "--ray", address]
         with subprocess.Popen(command) as driver:
             try:
                 wait_for_records(out, 300, driver)
@@ -64,6 +71,19 @@ def test_a_batch_survives_a_killed_worker_and_then_a_lost_node(tiny, tmp_path):
             finally:
                 driver.kill()
     assert texts(out) == texts(here)
+
+
+@needs_ray
+def test_the_server_fills_a_cluster_that_it_joins_and_leaves_it_running(tiny, llm):
+    turns = [{"role": "user", "content": "Hello"}]
+    with two_nodes() as (cluster, address), serving(tiny(), "--ray", address) as server:
+        reply = server.client().chat.completions.create(model="", messages=turns, max_tokens=9)
+        assert reply.choices[0].message.content == llm.chat(turns, max_tokens=9).text
+        assert len(replicas := named(cluster, "ray::ServeReplica")) == 2
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 130
+        assert not psutil.wait_procs(replicas, 30)[1]
+        assert named(cluster, "gcs_server")
 
 
 @needs_ray
