@@ -1,4 +1,4 @@
-"""What both races share: their arguments, and how a result is printed."""
+"""What the benchmarks share: their arguments, and how a result is printed."""
 
 import argparse
 import platform

@@ -1,52 +1,105 @@
-"""Races whole greedy replies against llama-server, with and without each engine's speculation."""
+"""Races greedy replies over HTTP against llama-server, each engine with its best speculation."""
 
-import json
 import statistics
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from common import machine, parser, peer_program, ratio, table_head, table_row
-from servers import LOOPBACK, server
+from common import machine, parser, table_head, table_row
+from passes import llama_bench
+from race import MACHINE, OURS, Rates, Results, Row, Track, fastest, in_turns, print_rows
+from roofline import Shape, binding
+from servers import FORERUN_SERVE, servers, streamed_chat
+from speculation import choose_prompts
 
-from forerun import LLM, ForerunError
-from forerun.textfile import read_text
+from forerun.jobs.prompts import Prompt
 
-Reply = tuple[str, float]  # its text, and tokens per second from the first token to the last
-NGRAMS = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"]
-
-
-def peer_reply(url: str, prompt: str, tokens: int) -> Reply:
-    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "temperature": 0}
-    with LOOPBACK.open(f"{url}/v1/chat/completions", json.dumps(body).encode()) as response:
-        reply = json.load(response)
-    timings = reply["timings"]
-    return reply["choices"][0]["message"]["content"], 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
+SPEC_BENCH, WITH_DRAFT, CODE = "Spec-Bench", "Spec-Bench, with a draft model", "Code editing"
+_OURS_WITH_DRAFT, _PEER_DRAFT = f"{OURS} with the draft model", "draft model"
+_NGRAMS = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
+_PEER_DRAFTERS = {"no drafter": [], "3-grams": _NGRAMS, "ngram-mod": ["--spec-type", "ngram-mod"]}
+_TOKENS, _CONTEXT, _CODE_TRIALS = 128, 4096, 2
 
 
-def our_reply(llm: LLM, spec_type: str, prompt: str, tokens: int) -> Reply:
-    reply = llm.chat([{"role": "user", "content": prompt}], max_tokens=tokens, temperature=0, spec_type=spec_type)
-    return reply.text, reply.timings.predicted_per_second
+def _reply(url: str, prompt: Prompt) -> Rates:
+    reply = streamed_chat(url, prompt.text, _TOKENS)
+    return {
+        "reply": max(1, reply.tokens - 1) / max(1e-3, reply.last - reply.first),
+        "first token": 1 / reply.first,
+        "whole request": reply.tokens / reply.last,
+        "tokens a pass": max(1, reply.tokens - 1) / max(1, reply.passes),
+        "depth": reply.prompt_tokens + reply.tokens / 2,
+        "tokens": reply.tokens,
+        "text": hash(reply.text),
+    }
 
 
-def read_prompts(path: Path, count: int) -> list[str]:
-    """Evenly spaced through the file."""
-    prompts = [json.loads(line)["turns"][0] for line in read_text(path).split("\n") if line.strip()]
-    return [prompts[index * len(prompts) // count] for index in range(count)] if count < len(prompts) else prompts
+def _faster_attention(track: Track, model: Path) -> str:
+    """For decoding after a prompt of the usual length."""
+    speeds = [test["avg_ts"] for test in llama_bench(track, model, "-fa", "0,1", "-d", 256, "-p", 0, "-n", 8, "-r", 4)]
+    return "off" if speeds[0] >= speeds[1] else "on"
 
 
-def race(engines: dict[tuple[str, str], Callable[[str, int], Reply]], prompts: list[str], tokens: int) -> None:
-    turns = [{name: reply(prompt, tokens) for name, reply in engines.items()} for prompt in prompts]
-    turns = [turn for turn in turns if all(speed for _, speed in turn.values())]  # one token has no speed
-    speeds = {name: [turn[name][1] for turn in turns] for name in engines}
-    best = max((name for name in engines if name[0] == "llama.cpp"), key=lambda n: statistics.geometric_mean(speeds[n]))
-    table_head("Engine", "Drafter", "Tokens/s", f"Against llama.cpp's best ({best[1]})", "Replies unlike plain")
-    for name in engines:
-        differing = sum(turn[name][0] != turn[name[0], "none"][0] for turn in turns)
-        speed = f"{statistics.geometric_mean(speeds[name]):.1f}"
-        table_row(*name, speed, ratio(speeds[name], speeds[best]), f"{differing} of {len(turns)}")
+def _race(track: Track, urls: Mapping[str, str], prompts: Sequence[Prompt], trials: int) -> Results:
+    """After the first prompts, llama.cpp goes on with its fastest setting, and its fastest with no draft model."""
+    turns = {MACHINE: track.probe} | {name: partial(_reply, url) for name, url in urls.items()}
+    results, peers = in_turns(turns, prompts[:trials]), [name for name in urls if not name.startswith(OURS)]
+    speeds = {name: statistics.geometric_mean(results[name]["reply"]) for name in peers}
+    print("\nllama.cpp's trials, tokens/s:", ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items()))
+    kept = {fastest(results, names, "reply") for names in (peers, _PEER_DRAFTERS)}
+    return in_turns({n: turn for n, turn in turns.items() if n in kept or n not in peers}, prompts[trials:], results)
+
+
+def _row(work: str, model: Path, results: Results, ours: str, peer: str, prompts: Sequence[Prompt]) -> Row:
+    """A pair is one prompt of each task, by their geometric mean. A reply of a token or two has no speed."""
+    us, them, tasks = results[ours], results[peer], list(dict.fromkeys(prompt.category for prompt in prompts))
+    timed = [index for index in range(len(prompts)) if min(us["tokens"][index], them["tokens"][index]) > 2]
+
+    def gain(measure: str, task: str | None = None) -> str:
+        chosen = [index for index in timed if task in (None, prompts[index].category)]
+        return f"{statistics.geometric_mean(us[measure][i] / them[measure][i] for i in chosen):.2f}x"
+
+    table_head(f"{work}, {model.stem}", "Geometric mean", *tasks, "First token", "Whole requests")
+    gains = (gain("reply", task) for task in (None, *tasks))
+    table_row(f"{len(timed)} prompts", *gains, gain("first token"), gain("whole request"))
+
+    rounds = [[index for index in timed if index // len(tasks) == turn] for turn in range(len(prompts) // len(tasks))]
+    speeds = (
+        [statistics.geometric_mean(side["reply"][i] for i in own) for own in rounds if own] for side in (us, them)
+    )
+    shape, per_pass = Shape(model), us["tokens a pass"]
+    seconds = [tokens / rate for tokens, rate in zip(per_pass, us["reply"], strict=True)]
+    demands = [shape.one_pass(rows, rows, depth) for rows, depth in zip(per_pass, us["depth"], strict=True)]
+    limit = f"{binding(demands, seconds, results[MACHINE])}, at {statistics.geometric_mean(per_pass):.2f} tokens a pass"
+    return Row(work, model.stem, *speeds, peer, limit)
+
+
+def replies(
+    track: Track, model: Path, draft: Path | None, general: Sequence[Prompt], code: Sequence[Prompt]
+) -> Iterator[Row]:
+    attention = _faster_attention(track, model)
+    ours = [*FORERUN_SERVE, model, "-t", track.threads, "-c", _CONTEXT]
+    peer = track.llama_server(model, "-fa", attention, "-c", _CONTEXT, "-np", 1, "--cache-ram", 0)
+    alone = {OURS: ours} | {name: [*peer, *flags] for name, flags in _PEER_DRAFTERS.items()}
+    drafting = {
+        _OURS_WITH_DRAFT: [*ours, "--draft-model", draft],
+        _PEER_DRAFT: [*peer, "--spec-type", "draft-simple", "-md", draft, "--spec-draft-n-max", 3],
+    }
+    rows = []
+    with servers(alone | (drafting if draft else {})) as urls:
+        for url in urls.values():
+            streamed_chat(url, "Hello", 8)
+        results = _race(track, urls, general, len({prompt.category for prompt in general}))
+        rows.append(_row(SPEC_BENCH, model, results, OURS, fastest(results, _PEER_DRAFTERS, "reply"), general))
+        if draft:
+            best = fastest(results, [*_PEER_DRAFTERS, _PEER_DRAFT], "reply")
+            rows.append(_row(WITH_DRAFT, model, results, _OURS_WITH_DRAFT, best, general))
+            changed = sum(a != b for a, b in zip(results[OURS]["text"], results[_OURS_WITH_DRAFT]["text"], strict=True))
+            print(f"\nOur replies that the draft model changed: {changed} of {len(general)}")
+        if code:
+            results = _race(track, {name: urls[name] for name in alone}, code, _CODE_TRIALS)
+            rows.append(_row(CODE, model, results, OURS, fastest(results, _PEER_DRAFTERS, "reply"), code))
+    return (row._replace(setting=f"-fa {attention}, {row.setting}") for row in rows)
 
 
 def main() -> None:
@@ -54,32 +107,12 @@ def main() -> None:
     options.add_argument("model", type=Path, metavar="MODEL.gguf")
     options.add_argument("prompts", type=Path, metavar="PROMPTS.jsonl", help='lines such as {"turns": ["A question"]}')
     options.add_argument("--draft-model", type=Path, metavar="DRAFT.gguf")
-    options.add_argument("--count", type=int, default=12, help="prompts to use")
-    options.add_argument("-n", "--tokens", type=int, default=128, help="longest reply")
-    options.add_argument("--flash-attention", choices=["on", "off"], default="off", help="for llama.cpp")
+    options.add_argument("--count", type=int, default=8, help="prompts of each task")
     arguments = options.parse_args()
-    model, draft, threads = arguments.model, arguments.draft_model, arguments.threads
-    peer = [peer_program(arguments.peer, "llama-server"), "-m", model, "-t", threads, "-fa", arguments.flash_attention]
-    peer_flags = {"none": [], "3-grams": NGRAMS}
-    try:
-        prompts, llm = read_prompts(arguments.prompts, arguments.count), LLM(model, threads=threads)
-        engines = {("Forerun", "none"): partial(our_reply, llm, "none")}
-        engines["Forerun", "auto"] = partial(our_reply, llm, "auto")
-        if draft:
-            engines["Forerun", "model"] = partial(
-                our_reply, LLM(model, threads=threads, spec_draft_model=draft), "auto"
-            )
-            peer_flags["model"] = ["--spec-type", "draft-simple", "-md", draft, "--spec-draft-n-max", "3"]
-    except ForerunError as error:
-        sys.exit(str(error))
-    print(machine(threads))
-    with ExitStack() as stack:
-        for name, flags in peer_flags.items():
-            engines["llama.cpp", name] = partial(
-                peer_reply,
-                stack.enter_context(server([*peer, *flags, "-c", 4096, "-np", 1, "-ngl", 0, "--offline"])).url,
-            )
-        race(engines, prompts, arguments.tokens)
+    print(machine(arguments.threads))
+    prompts = choose_prompts([arguments.prompts], 0, arguments.count)
+    track = Track(arguments.peer, arguments.threads, arguments.count)
+    print_rows(replies(track, arguments.model, arguments.draft_model, prompts, []))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,6 +50,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "shared_expert_intermediate_size": 512,
         "vocab_size": 8192,
     },
+    "clef-flash-4-layers": {
+        **_QWEN,
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 4,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 32,
+        "vocab_size": 8192,
+    },
     "glm-4.5-air-3-layers": {
         "model_type": "glm4_moe",
         "num_hidden_layers": 3,
@@ -64,17 +76,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 8192,
     },
 }
+JOINT_HEAD = {"width": 1024, "routing_layers": 2, "layers": 4, "heads": 16, "feedforward": 4096}
 TEXT = "The quick brown fox jumps over 12345 lazy dogs, and then it sleeps."
 
 
 def tensor_shapes(config: transformers.PreTrainedConfig) -> dict[str, torch.Size]:
-    """The dense Qwen3.5 also gets its MTP head."""
+    """Qwen3.5-0.8B also gets its MTP head."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if config.tie_word_embeddings:
         del shapes["lm_head.weight"]
-    if config.model_type == "qwen3_5_text":
         block = {name: shape for name, shape in shapes.items() if name.startswith("model.layers.3.")}
         shapes |= {name.replace("model.layers.3", "mtp.layers.0"): shape for name, shape in block.items()}
         norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
@@ -97,6 +109,10 @@ def random_tensors(config: transformers.PreTrainedConfig) -> Iterator[tuple[str,
             yield name, values[: shape.numel()].view(shape).clone()
 
 
+def is_clef(model: Path) -> bool:
+    return model.name.startswith("clef")
+
+
 def write_model(settings: dict[str, Any], out: Path, quantize: Path) -> None:
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         folder, config = Path(scratch), transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
@@ -108,7 +124,13 @@ def write_model(settings: dict[str, Any], out: Path, quantize: Path) -> None:
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("t", "h")]))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
+        tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
         tokenizer.save(str(folder / "tokenizer.json"))
+        if is_clef(out):
+            sys.path.append(str(Path(__file__).parents[1] / "tests"))
+            from support.clef import add_joint_head
+
+            add_joint_head(folder, config.hidden_size, **JOINT_HEAD)
         convert(folder, folder / "bf16.gguf")
         subprocess.run([quantize, folder / "bf16.gguf", folder / "out.gguf", "Q4_K_M"], check=True, capture_output=True)
         (folder / "out.gguf").replace(out)
@@ -141,7 +163,8 @@ def main() -> None:
     for name in arguments.shape or SHAPES:
         if not (model := arguments.folder.resolve() / f"{name}.gguf").exists():
             write_model(SHAPES[name], model, quantize)
-        table_row(name, *compare_logits(model, results))
+        if not is_clef(model):  # llama.cpp gives no logits for it
+            table_row(name, *compare_logits(model, results))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,117 @@
+"""Runs every race against llama.cpp, and gives the table and the plot of docs/performance.md."""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import clef
+import depth
+import passes
+import replies
+import serving
+import start
+from common import machine, parser
+from limits import print_limits
+from race import Row, Track, print_rows
+from speculation import choose_prompts
+
+from forerun.jobs.convert import convert
+
+_LARGE = ("1.7B-Q4_0", "1.7B-Q4_K_M")
+_DECODING = (*_LARGE, "1.7B-Q8_0", "360M-BF16", "135M-Q8_0", "qwen3.5-0.8b")
+_RACES = ("replies", "decode", "rows", "prefill", "depth", "decisions", "streams", "start")
+
+
+def model_file(track: Track, folder: Path, name: str) -> Path:
+    """Made if it is not there: SmolLM2-Instruct by its size and type, or a shape of shapes.py."""
+    size, _, kind = name.partition("-")
+    if (path := folder.resolve() / f"{name}.gguf").exists():
+        return path
+    if not name[0].isdigit():
+        command = [sys.executable, Path(__file__).with_name("shapes.py"), "--peer", track.peer, folder, "--shape", name]
+        subprocess.run(command, check=True)
+    elif kind == "BF16":
+        convert(f"HuggingFaceTB/SmolLM2-{size}-Instruct", path)
+    else:
+        source, partial_file = model_file(track, folder, f"{size}-BF16"), path.with_suffix(".partial")
+        subprocess.run([track.program("llama-quantize"), source, partial_file, kind], check=True, capture_output=True)
+        partial_file.replace(path)
+    return path
+
+
+def races(track: Track, folder: Path, data: Path, count: int) -> dict[tuple[str, str], Callable[[Path], Iterable[Row]]]:
+    """By kind and model."""
+    spec_bench = partial(choose_prompts, [data / "spec-bench.jsonl"], 0)
+
+    def with_drafts(model: Path) -> Iterable[Row]:
+        code = choose_prompts([data / "code.jsonl"], 0, count)
+        return replies.replies(track, model, model_file(track, folder, "135M-Q4_0"), spec_bench(count), code)
+
+    return {
+        **{("replies", name): with_drafts for name in _LARGE},
+        **{("decode", name): partial(passes.decode, track) for name in _DECODING},
+        **{("rows", name): partial(passes.few_rows, track) for name in _LARGE},
+        **{("prefill", name): partial(passes.prefill, track) for name in _LARGE},
+        ("depth", "360M-Q8_0"): partial(depth.at_depth, track),
+        ("decisions", "clef-flash-4-layers"): partial(clef.decisions, track, examples=data / "decisions.jsonl"),
+        ("streams", "360M-Q8_0"): partial(serving.streams, track, prompts=spec_bench(serving.STREAMS * track.pairs)),
+        ("start", "1.7B-Q4_K_M"): partial(start.starts, track),
+    }
+
+
+def plot(rows: list[Row], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    ratios = [[a / b for a, b in zip(row.ours, row.theirs, strict=True)] for row in rows]
+    medians = list(map(statistics.median, ratios))
+    ranges = [[abs(end(own) - median) for own, median in zip(ratios, medians, strict=True)] for end in (min, max)]
+    figure = Figure((9, 1 + 0.25 * len(rows)), layout="constrained")
+    axes, colours = figure.add_subplot(), ["tab:blue" if median >= 1 else "tab:red" for median in medians]
+    axes.barh([f"{row.work}: {row.model}" for row in rows], medians, xerr=ranges, color=colours, ecolor="0.3")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xlabel="Forerun's speed over llama.cpp's: median and range", ylim=(len(rows) - 0.4, -0.6))
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("models", type=Path, help="a folder for the model files; those that it lacks are made")
+    options.add_argument("data", type=Path, help="the folder of spec-bench.jsonl, code.jsonl and decisions.jsonl")
+    options.add_argument("--only", action="append", metavar="RACE[:MODEL]", help=f"of: {', '.join(_RACES)}")
+    options.add_argument("--pairs", type=int, default=5, help="turns of each engine in each race")
+    options.add_argument("--count", type=int, default=8, help="prompts of each task")
+    options.add_argument("--results", type=Path, help="a JSON file that keeps finished races; they are not run again")
+    options.add_argument("--plot", type=Path, metavar="PLOT.png")
+    arguments = options.parse_args()
+    track = Track(arguments.peer, arguments.threads, arguments.pairs)
+    all_races = races(track, arguments.models, arguments.data, arguments.count)
+    only, known = set(arguments.only or _RACES), {*_RACES, *map(":".join, all_races)}
+    if unknown := only - known:
+        options.error(f"there is no race {unknown.pop()}. Name one of: {', '.join(sorted(known))}")
+    arguments.models.mkdir(parents=True, exist_ok=True)
+
+    print(title := machine(track.threads))
+    print_limits(track.limits)
+    kept = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
+    done = kept.setdefault(title, {})
+    for (kind, model), run in all_races.items():
+        if (name := f"{kind}:{model}") not in done and only & {kind, name}:
+            print(f"Racing {name}", file=sys.stderr, flush=True)
+            done[name] = list(run(model_file(track, arguments.models, model)))
+            if arguments.results:
+                arguments.results.write_text(json.dumps(kept))
+    rows = [Row(*row) for name in map(":".join, all_races) for row in done.get(name, [])]
+    works = list(dict.fromkeys(row.work for row in rows))
+    rows.sort(key=lambda row: works.index(row.work))
+    print_rows(rows)
+    if arguments.plot:
+        plot(rows, title, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
