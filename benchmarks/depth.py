@@ -1,5 +1,6 @@
-"""Races decoding and prefill far into a text, with speculation off, by each server's own clock."""
+"""Races decoding and prefill far into a text, with speculation off, by the client's clock."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,18 +14,17 @@ DEPTH = 4096
 DEEP_DECODE, DEEP_PREFILL = f"Decode at depth {DEPTH:,}", f"Prefill at depth {DEPTH:,}"
 
 
-def _timings(url: str, ids: list[int], tokens: int) -> dict[str, float]:
-    body = {"prompt": ids, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    return dict(post(f"{url}/v1/completions", body)["timings"])
+def _complete(url: str, ids: list[int], tokens: int) -> tuple[float, int]:
+    """The seconds that it took, and the tokens that were not in the prompt cache."""
+    body, started = {"prompt": ids, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}, time.perf_counter()
+    read = post(f"{url}/v1/completions", body)["timings"]["prompt_n"]
+    return time.perf_counter() - started, read
 
 
 def _turn(url: str, start: list[int], ending: list[int]) -> Rates:
-    read, written = _timings(url, start + ending, 1), _timings(url, start + ending[:1], DECODED)
-    assert read["prompt_n"] <= PREFILLED + 1, "the start was not taken from the prompt cache"
-    return {
-        DEEP_PREFILL: 1000 * read["prompt_n"] / read["prompt_ms"],
-        DEEP_DECODE: 1000 * (written["predicted_n"] - 1) / written["predicted_ms"],
-    }
+    (reading, read), (writing, _) = _complete(url, start + ending, 1), _complete(url, start + ending[:1], DECODED)
+    assert read <= PREFILLED, "the start was not taken from the prompt cache"
+    return {DEEP_PREFILL: read / reading, DEEP_DECODE: DECODED / writing}
 
 
 def at_depth(track: Track, model: Path) -> Iterator[Row]:
@@ -38,7 +38,7 @@ def at_depth(track: Track, model: Path) -> Iterator[Row]:
     }
     with servers({OURS: ours, **peers}) as urls:
         for url in urls.values():
-            _timings(url, start, 1)
+            _complete(url, start, 1)
         turns = {name: partial(_turn, url, start) for name, url in urls.items()}
         endings = [random_ids(PREFILLED) for _ in range(track.pairs)]
         results = race({MACHINE: track.probe, OURS: turns.pop(OURS)}, turns, endings, list(demands))

@@ -147,9 +147,8 @@ def main() -> None:
         table_row(model.stem, *(f"{size / 1e6:.0f}" for size in sizes))
 
     track = Track(arguments.peer, threads, arguments.pairs)
-    print_rows(
-        row for model in arguments.models for name in arguments.race or races for row in races[name](track, model)
-    )
+    chosen = [races[name] for name in arguments.race or races]
+    print_rows([row for model in arguments.models for run in chosen for row in run(track, model)])
 
     if headed := [model for model in arguments.models if facts[model]["mtp_layers"]]:
         table_head("Model", "An MTP draft step over a plain step (range)")

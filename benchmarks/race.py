@@ -46,6 +46,7 @@ class Row(NamedTuple):
     theirs: list[float]  # each was measured back to back with ours
     setting: str  # llama.cpp's fastest
     limit: str  # the one that binds
+    details: Mapping[str, str] = {}
 
 
 def in_turns(contestants: Mapping[str, Turn], inputs: Iterable[Any], results: Results | None = None) -> Results:
@@ -81,8 +82,11 @@ def row_of(results: Results, peers: Iterable[str], measure: str, model: Path, li
     return Row(measure, model.stem, results[OURS][measure], results[best][measure], best, limit)
 
 
-def print_rows(rows: Iterable[Row]) -> None:
+def print_rows(rows: Sequence[Row]) -> None:
     table_head("Work", "Model", "Forerun", "llama.cpp", "Its setting", "Ratio (range)", "Limit")
     for row in rows:
         speeds = (f"{statistics.median(rates):.4g}" for rates in (row.ours, row.theirs))
         table_row(row.work, row.model, *speeds, row.setting, ratio(row.ours, row.theirs), row.limit)
+    for row in (row for row in rows if row.details):
+        table_head(f"{row.work}, {row.model}", *row.details)
+        table_row("", *row.details.values())

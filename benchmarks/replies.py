@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from common import machine, parser, table_head, table_row
+from common import machine, parser
 from passes import llama_bench
 from race import MACHINE, OURS, Rates, Results, Row, Track, fastest, in_turns, print_rows
 from roofline import Shape, binding
@@ -16,15 +16,16 @@ from forerun.jobs.prompts import Prompt
 
 SPEC_BENCH, WITH_DRAFT, CODE = "Spec-Bench", "Spec-Bench, with a draft model", "Code editing"
 _OURS_WITH_DRAFT, _PEER_DRAFT = f"{OURS} with the draft model", "draft model"
-_NGRAMS = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
-_PEER_DRAFTERS = {"no drafter": [], "3-grams": _NGRAMS, "ngram-mod": ["--spec-type", "ngram-mod"]}
+NGRAMS = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
+_PEER_DRAFTERS = {"no drafter": [], "3-grams": NGRAMS, "ngram-mod": ["--spec-type", "ngram-mod"]}
 _TOKENS, _CONTEXT, _CODE_TRIALS = 128, 4096, 2
 
 
 def _reply(url: str, prompt: Prompt) -> Rates:
     reply = streamed_chat(url, prompt.text, _TOKENS)
     return {
-        "reply": max(1, reply.tokens - 1) / max(1e-3, reply.last - reply.first),
+        # A reply of a token or two has no speed. It is left out of the ratios, and must not win a trial.
+        "reply": (reply.tokens - 1) / (reply.last - reply.first) if reply.tokens > 2 else 1 / reply.last,
         "first token": 1 / reply.first,
         "whole request": reply.tokens / reply.last,
         "tokens a pass": max(1, reply.tokens - 1) / max(1, reply.passes),
@@ -35,9 +36,11 @@ def _reply(url: str, prompt: Prompt) -> Rates:
 
 
 def _faster_attention(track: Track, model: Path) -> str:
-    """For decoding after a prompt of the usual length."""
-    speeds = [test["avg_ts"] for test in llama_bench(track, model, "-fa", "0,1", "-d", 256, "-p", 0, "-n", 8, "-r", 4)]
-    return "off" if speeds[0] >= speeds[1] else "on"
+    """For decoding and for verifying a draft of 3, in the middle of the prompts' depths."""
+    speeds = {"off": 1.0, "on": 1.0}
+    for test in llama_bench(track, model, "-fa", "0,1", "-d", 512, "-p", 4, "-n", 4, "-r", 8):
+        speeds["on" if test["flash_attn"] else "off"] *= test["avg_ts"]
+    return max(speeds, key=speeds.__getitem__)
 
 
 def _race(track: Track, urls: Mapping[str, str], prompts: Sequence[Prompt], trials: int) -> Results:
@@ -51,18 +54,16 @@ def _race(track: Track, urls: Mapping[str, str], prompts: Sequence[Prompt], tria
 
 
 def _row(work: str, model: Path, results: Results, ours: str, peer: str, prompts: Sequence[Prompt]) -> Row:
-    """A pair is one prompt of each task, by their geometric mean. A reply of a token or two has no speed."""
+    """A pair is one prompt of each task, by their geometric mean."""
     us, them, tasks = results[ours], results[peer], list(dict.fromkeys(prompt.category for prompt in prompts))
     timed = [index for index in range(len(prompts)) if min(us["tokens"][index], them["tokens"][index]) > 2]
 
     def gain(measure: str, task: str | None = None) -> str:
         chosen = [index for index in timed if task in (None, prompts[index].category)]
-        return f"{statistics.geometric_mean(us[measure][i] / them[measure][i] for i in chosen):.2f}x"
+        return f"{statistics.geometric_mean(us[measure][i] / them[measure][i] for i in chosen):.2f}x" if chosen else ""
 
-    table_head(f"{work}, {model.stem}", "Geometric mean", *tasks, "First token", "Whole requests")
-    gains = (gain("reply", task) for task in (None, *tasks))
-    table_row(f"{len(timed)} prompts", *gains, gain("first token"), gain("whole request"))
-
+    details = {"Prompts": str(len(timed)), "Geometric mean": gain("reply")} | {t: gain("reply", t) for t in tasks}
+    details |= {"First token": gain("first token"), "Whole requests": gain("whole request")}
     rounds = [[index for index in timed if index // len(tasks) == turn] for turn in range(len(prompts) // len(tasks))]
     speeds = (
         [statistics.geometric_mean(side["reply"][i] for i in own) for own in rounds if own] for side in (us, them)
@@ -71,7 +72,7 @@ def _row(work: str, model: Path, results: Results, ours: str, peer: str, prompts
     seconds = [tokens / rate for tokens, rate in zip(per_pass, us["reply"], strict=True)]
     demands = [shape.one_pass(rows, rows, depth) for rows, depth in zip(per_pass, us["depth"], strict=True)]
     limit = f"{binding(demands, seconds, results[MACHINE])}, at {statistics.geometric_mean(per_pass):.2f} tokens a pass"
-    return Row(work, model.stem, *speeds, peer, limit)
+    return Row(work, model.stem, *speeds, peer, limit, details)
 
 
 def replies(
@@ -107,12 +108,12 @@ def main() -> None:
     options.add_argument("model", type=Path, metavar="MODEL.gguf")
     options.add_argument("prompts", type=Path, metavar="PROMPTS.jsonl", help='lines such as {"turns": ["A question"]}')
     options.add_argument("--draft-model", type=Path, metavar="DRAFT.gguf")
-    options.add_argument("--count", type=int, default=8, help="prompts of each task")
+    options.add_argument("--count", type=int, default=8, help="prompts of each task, up to a fifth of them")
     arguments = options.parse_args()
     print(machine(arguments.threads))
     prompts = choose_prompts([arguments.prompts], 0, arguments.count)
     track = Track(arguments.peer, arguments.threads, arguments.count)
-    print_rows(replies(track, arguments.model, arguments.draft_model, prompts, []))
+    print_rows(list(replies(track, arguments.model, arguments.draft_model, prompts, [])))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Races concurrent streams against llama-server, and one stream over HTTP against the Python API."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from common import machine, parser, ratio
 from race import MACHINE, OURS, Rates, Row, Track, in_turns, print_rows, race, row_of
+from replies import NGRAMS
 from roofline import Demand, Shape, binding
 from servers import FORERUN_SERVE, server, servers, streamed_chat
 from speculation import choose_prompts
@@ -16,7 +18,8 @@ from forerun import LLM
 from forerun.jobs.prompts import Prompt
 
 STREAMS, EIGHT_STREAMS = 8, "Eight streams"
-_TOKENS, _CONTEXT = 128, 4096
+_TOKENS, _CONTEXT = 128, 1024
+_LONGEST_PROMPT = 1000  # characters; with longer ones, this would mostly time prefill
 
 
 def _all_at_once(url: str, shape: Shape, prompts: Sequence[Prompt]) -> Rates:
@@ -31,9 +34,15 @@ def _all_at_once(url: str, shape: Shape, prompts: Sequence[Prompt]) -> Rates:
     return {EIGHT_STREAMS: sum(reply.tokens for reply in replies) / seconds, "seconds": seconds, **demand._asdict()}
 
 
+def short_prompts(path: Path) -> list[Prompt]:
+    chosen = (prompt for fifth in (0, 3, 4) for prompt in choose_prompts([path], fifth, sys.maxsize))
+    return [prompt for prompt in chosen if len(prompt.text) <= _LONGEST_PROMPT]
+
+
 def streams(track: Track, model: Path, prompts: Sequence[Prompt]) -> Iterator[Row]:
-    peer = track.llama_server(model, "-np", STREAMS, "-c", _CONTEXT * STREAMS, "--cache-ram", 0)
-    peers = {f"-fa {attention}": [*peer, "-fa", attention] for attention in ("off", "on")}
+    peer = track.llama_server(model, "-np", STREAMS, "-c", _CONTEXT * STREAMS)
+    peers = {flags: [*peer, *flags.split()] for flags in ("-fa off", "-fa on", "-fa off -kvu", "-fa on -kvu")}
+    peers["-fa off, 3-grams"] = [*peers["-fa off"], *NGRAMS]
     rounds = [prompts[start : start + STREAMS] for start in range(0, len(prompts) - STREAMS + 1, STREAMS)]
     with servers({OURS: [*FORERUN_SERVE, model, "-t", track.threads, "-c", _CONTEXT], **peers}) as urls:
         for url in urls.values():
@@ -65,9 +74,9 @@ def main() -> None:
     options.add_argument("prompts", type=Path, metavar="PROMPTS.jsonl", help='lines such as {"turns": ["A question"]}')
     options.add_argument("--pairs", type=int, default=5)
     arguments = options.parse_args()
-    prompts = choose_prompts([arguments.prompts], 0, STREAMS * arguments.pairs)
+    prompts = short_prompts(arguments.prompts)
     print(machine(arguments.threads))
-    print_rows(streams(Track(arguments.peer, arguments.threads, arguments.pairs), arguments.model, prompts))
+    print_rows(list(streams(Track(arguments.peer, arguments.threads, arguments.pairs), arguments.model, prompts)))
     print(f"\nOne stream over HTTP, against LLM.chat: {cost_of_http(arguments.model, arguments.threads, prompts[:12])}")
 
 

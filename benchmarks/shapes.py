@@ -76,17 +76,20 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 8192,
     },
 }
-JOINT_HEAD = {"width": 1024, "routing_layers": 2, "layers": 4, "heads": 16, "feedforward": 4096}
+WITH_MTP_HEAD = {"qwen3.5-0.8b"}
+JOINT_HEADS = {
+    "clef-flash-4-layers": {"width": 1024, "routing_layers": 2, "layers": 4, "heads": 16, "feedforward": 4096}
+}
 TEXT = "The quick brown fox jumps over 12345 lazy dogs, and then it sleeps."
 
 
-def tensor_shapes(config: transformers.PreTrainedConfig) -> dict[str, torch.Size]:
-    """Qwen3.5-0.8B also gets its MTP head."""
+def tensor_shapes(config: transformers.PreTrainedConfig, with_head: bool) -> dict[str, torch.Size]:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if config.tie_word_embeddings:
         del shapes["lm_head.weight"]
+    if with_head:
         block = {name: shape for name, shape in shapes.items() if name.startswith("model.layers.3.")}
         shapes |= {name.replace("model.layers.3", "mtp.layers.0"): shape for name, shape in block.items()}
         norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
@@ -95,10 +98,10 @@ def tensor_shapes(config: transformers.PreTrainedConfig) -> dict[str, torch.Size
     return shapes
 
 
-def random_tensors(config: transformers.PreTrainedConfig) -> Iterator[tuple[str, torch.Tensor]]:
+def random_tensors(config: transformers.PreTrainedConfig, with_head: bool) -> Iterator[tuple[str, torch.Tensor]]:
     torch.manual_seed(0)
     noise = torch.randn(10_000_019, dtype=torch.bfloat16)  # a prime, so that no two rows repeat it alike
-    for name, shape in tensor_shapes(config).items():
+    for name, shape in tensor_shapes(config, with_head).items():
         if "norm" in name:
             zero_centred = config.model_type.startswith("qwen") and "linear_attn" not in name
             yield name, torch.full(shape, 1.0 - zero_centred)
@@ -109,15 +112,11 @@ def random_tensors(config: transformers.PreTrainedConfig) -> Iterator[tuple[str,
             yield name, values[: shape.numel()].view(shape).clone()
 
 
-def is_clef(model: Path) -> bool:
-    return model.name.startswith("clef")
-
-
-def write_model(settings: dict[str, Any], out: Path, quantize: Path) -> None:
+def write_model(shape: str, out: Path, quantize: Path) -> None:
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-        folder, config = Path(scratch), transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
+        folder, config = Path(scratch), transformers.AutoConfig.for_model(**json.loads(json.dumps(SHAPES[shape])))
         config.save_pretrained(folder)
-        for index, (name, tensor) in enumerate(random_tensors(config)):
+        for index, (name, tensor) in enumerate(random_tensors(config, shape in WITH_MTP_HEAD)):
             save_file({name: tensor}, folder / f"{index}.safetensors")
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         vocabulary = {token: index for index, token in enumerate([*alphabet, "th"])}
@@ -126,11 +125,11 @@ def write_model(settings: dict[str, Any], out: Path, quantize: Path) -> None:
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
         tokenizer.save(str(folder / "tokenizer.json"))
-        if is_clef(out):
+        if shape in JOINT_HEADS:
             sys.path.append(str(Path(__file__).parents[1] / "tests"))
             from support.clef import add_joint_head
 
-            add_joint_head(folder, config.hidden_size, **JOINT_HEAD)
+            add_joint_head(folder, config.hidden_size, **JOINT_HEADS[shape])
         convert(folder, folder / "bf16.gguf")
         subprocess.run([quantize, folder / "bf16.gguf", folder / "out.gguf", "Q4_K_M"], check=True, capture_output=True)
         (folder / "out.gguf").replace(out)
@@ -162,8 +161,8 @@ def main() -> None:
     table_head("Model", "Difference of a row of logits, median (largest)", "Same top token")
     for name in arguments.shape or SHAPES:
         if not (model := arguments.folder.resolve() / f"{name}.gguf").exists():
-            write_model(SHAPES[name], model, quantize)
-        if not is_clef(model):  # llama.cpp gives no logits for it
+            write_model(name, model, quantize)
+        if name not in JOINT_HEADS:  # llama.cpp gives no logits for it
             table_row(name, *compare_logits(model, results))
 
 

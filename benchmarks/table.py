@@ -19,7 +19,9 @@ from limits import print_limits
 from race import Row, Track, print_rows
 from speculation import choose_prompts
 
+from forerun.files import replacing
 from forerun.jobs.convert import convert
+from forerun.runner.fingerprint import build_digest
 
 _LARGE = ("1.7B-Q4_0", "1.7B-Q4_K_M")
 _DECODING = (*_LARGE, "1.7B-Q8_0", "360M-BF16", "135M-Q8_0", "qwen3.5-0.8b")
@@ -37,19 +39,18 @@ def model_file(track: Track, folder: Path, name: str) -> Path:
     elif kind == "BF16":
         convert(f"HuggingFaceTB/SmolLM2-{size}-Instruct", path)
     else:
-        source, partial_file = model_file(track, folder, f"{size}-BF16"), path.with_suffix(".partial")
-        subprocess.run([track.program("llama-quantize"), source, partial_file, kind], check=True, capture_output=True)
-        partial_file.replace(path)
+        command = [track.program("llama-quantize"), model_file(track, folder, f"{size}-BF16")]
+        with replacing(path) as unfinished:
+            subprocess.run([*command, unfinished, kind], check=True, capture_output=True)
     return path
 
 
 def races(track: Track, folder: Path, data: Path, count: int) -> dict[tuple[str, str], Callable[[Path], Iterable[Row]]]:
     """By kind and model."""
-    spec_bench = partial(choose_prompts, [data / "spec-bench.jsonl"], 0)
+    general, code = (choose_prompts([data / name], 0, count) for name in ("spec-bench.jsonl", "code.jsonl"))
 
     def with_drafts(model: Path) -> Iterable[Row]:
-        code = choose_prompts([data / "code.jsonl"], 0, count)
-        return replies.replies(track, model, model_file(track, folder, "135M-Q4_0"), spec_bench(count), code)
+        return replies.replies(track, model, model_file(track, folder, "135M-Q4_0"), general, code)
 
     return {
         **{("replies", name): with_drafts for name in _LARGE},
@@ -58,7 +59,9 @@ def races(track: Track, folder: Path, data: Path, count: int) -> dict[tuple[str,
         **{("prefill", name): partial(passes.prefill, track) for name in _LARGE},
         ("depth", "360M-Q8_0"): partial(depth.at_depth, track),
         ("decisions", "clef-flash-4-layers"): partial(clef.decisions, track, examples=data / "decisions.jsonl"),
-        ("streams", "360M-Q8_0"): partial(serving.streams, track, prompts=spec_bench(serving.STREAMS * track.pairs)),
+        ("streams", "360M-Q8_0"): partial(
+            serving.streams, track, prompts=serving.short_prompts(data / "spec-bench.jsonl")
+        ),
         ("start", "1.7B-Q4_K_M"): partial(start.starts, track),
     }
 
@@ -84,7 +87,7 @@ def main() -> None:
     options.add_argument("data", type=Path, help="the folder of spec-bench.jsonl, code.jsonl and decisions.jsonl")
     options.add_argument("--only", action="append", metavar="RACE[:MODEL]", help=f"of: {', '.join(_RACES)}")
     options.add_argument("--pairs", type=int, default=5, help="turns of each engine in each race")
-    options.add_argument("--count", type=int, default=8, help="prompts of each task")
+    options.add_argument("--count", type=int, default=8, help="prompts of each task, up to a fifth of them")
     options.add_argument("--results", type=Path, help="a JSON file that keeps finished races; they are not run again")
     options.add_argument("--plot", type=Path, metavar="PLOT.png")
     arguments = options.parse_args()
@@ -98,13 +101,14 @@ def main() -> None:
     print(title := machine(track.threads))
     print_limits(track.limits)
     kept = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
-    done = kept.setdefault(title, {})
+    done = kept.setdefault(f"{title}, build {build_digest()}, {track.pairs} pairs, {arguments.count} prompts", {})
     for (kind, model), run in all_races.items():
         if (name := f"{kind}:{model}") not in done and only & {kind, name}:
             print(f"Racing {name}", file=sys.stderr, flush=True)
             done[name] = list(run(model_file(track, arguments.models, model)))
             if arguments.results:
-                arguments.results.write_text(json.dumps(kept))
+                with replacing(arguments.results) as unfinished:
+                    unfinished.write_text(json.dumps(kept))
     rows = [Row(*row) for name in map(":".join, all_races) for row in done.get(name, [])]
     works = list(dict.fromkeys(row.work for row in rows))
     rows.sort(key=lambda row: works.index(row.work))

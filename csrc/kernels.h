@@ -75,7 +75,7 @@ struct ActivationBlock {
 };
 
 // An integer below 2^22 that is added to the bits of this float adds as much to its value. So a sum
-// that starts from them needs no instruction to become a float.
+// that starts from them needs no instruction to become a float. A block's is at most 32 * 128 * 127.
 inline constexpr float kOrigin = 0x1.8p23f;
 inline constexpr int32_t kOriginBits = 0x4b400000;
 

@@ -10,7 +10,7 @@ namespace forerun::FORERUN_ISA {
 
 // How far a pass that fits one tile reads ahead in each stream.
 inline constexpr size_t kPrefetchBytes = 6144 / kStripPanels;
-// From this many tiles on, widening a span once is cheaper than decoding it in each.
+// From this many wide tiles on, widening a span once is cheaper than decoding it in each.
 inline constexpr int kWidenFromTiles = 4;
 
 template <class Element, int PerSpan>
