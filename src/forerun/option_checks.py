@@ -67,10 +67,10 @@ def real(flags: str, help: str, low: float, high: float, default: float | None =
     return Option(flags, help, check, float, default)
 
 
-def choice(flags: str, help: str, choices: Sequence[str], default: str | None = None) -> Option:
+def choice(flags: str, help: str, choices: Sequence[str], default: str | None = None, others: str = "") -> Option:
     def check(value: Any) -> str:
         if not isinstance(value, str) or value.lower() not in choices:
-            raise UnusableError(f"one of {', '.join(choices)}")
+            raise UnusableError(f"one of {', '.join(choices)}{others}")
         return value.lower()
 
     return Option(flags, f"{help} One of {', '.join(choices)}.", check, str, default)

@@ -76,7 +76,15 @@ CACHE_OPTIONS = frozenset({"cache_ram", "cache_dir", "cache_disk"})
 
 
 class LoadOptions(TypedDict, total=False):
-    quant: Annotated[str | None, choice("--quant", "Convert float weights to this type.", QUANTS)]
+    quant: Annotated[
+        str | None,
+        choice(
+            "--quant",
+            "Convert float weights to this type.",
+            QUANTS,
+            others=" (for another type, load a GGUF file of it)",
+        ),
+    ]
     device: Annotated[str | None, Option("--device", f"Where to run: {DEVICES}.", check_device, str, "cpu")]
     threads: Annotated[
         int | None,

@@ -55,6 +55,11 @@ def test_a_request_file_is_the_body_of_the_route(decide, python, tmp_path):
     assert decide("--request", path, "--json") == decide("--request", "-", "--json", stdin=body) == expected
 
 
+def test_a_request_file_may_hold_only_the_questions(decide, python):
+    answered = decide("--request", "-", "--state", STATE, "--json", stdin=json.dumps(QUESTIONS))
+    assert answered == python.decide(STATE, QUESTIONS).to_dict()
+
+
 def test_demos_print_a_bar_for_each_option(decide, python, clef):
     for name, demo in DEMOS.items():
         printed = decide("--demo", name)

@@ -72,13 +72,19 @@ def test_a2_a3_hints_are_passed_over_and_parts_are_joined(client, llm):
     assert reply.choices[0].message.content == llm.chat(HELLO, max_tokens=7).text
 
 
-def test_an_earlier_refusal_is_read_as_what_the_assistant_said(client, llm):
-    def turns(content):
-        return [*HELLO, {"role": "assistant", "content": content}, *HELLO]
+@pytest.mark.parametrize("form", [{"content": [{"type": "refusal", "refusal": "No."}]}, {"refusal": "No."}])
+def test_an_earlier_refusal_is_read_as_what_the_assistant_said(client, form):
+    def prompt_tokens(fields):
+        turns = [*HELLO, {"role": "assistant", **fields}, *HELLO]
+        return client.chat.completions.create(model="any", messages=turns, max_tokens=1).usage.prompt_tokens
 
-    sent = turns([{"type": "refusal", "refusal": "No."}])
-    reply = client.chat.completions.create(model="any", messages=sent, max_tokens=7)
-    assert reply.choices[0].message.content == llm.chat(turns("No."), max_tokens=7).text
+    assert prompt_tokens(form) == prompt_tokens({"content": "No."}) > prompt_tokens({"content": ""})
+
+
+def test_an_unknown_route_names_the_known_ones(server):
+    answer = server.ask("/api/chat")
+    assert answer.status == 404
+    assert "/v1/chat/completions" in answer.text
 
 
 def test_n_choices_differ_and_their_prompt_counts_once(client, llm):

@@ -70,6 +70,8 @@ def batch(
     resolve(DecisionOptions, deciding)
     if source.exists() and not source.is_file():
         raise ArgumentError(f"{source} is not a plain file. A batch reads its input twice, so save it to one first.")
+    if out.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        note(f"warning: {out} will hold JSON lines, whatever its name.")
     if questions is None and (id_column or state_column):
         raise ArgumentError("--id-column and --state-column are for rows. Add --questions FILE.")
     if questions is None:

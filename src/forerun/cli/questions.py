@@ -65,18 +65,20 @@ def _object(text: str, source: str, shape: str) -> dict[str, Any]:
 
 
 def parse_request(text: str, source: str) -> dict[str, Any]:
+    """The text may also hold only the questions."""
     refuse_media(request := _object(text, source, '"state" and "questions"'))
     if request.get("calibration") is not None:
         raise ArgumentError(f"{source} has a calibration. Give that with --calibration.")
-    return request
+    inner = request.get("questions")
+    if isinstance(inner, dict) and not isinstance(inner.get("type"), str):
+        return request
+    return {"questions": request} if all(isinstance(value, dict) for value in request.values()) else request
 
 
 def read_questions(path: Path) -> dict[str, Any]:
-    """A request without its state, from a file that holds one, or only its questions."""
+    """A request without its state."""
     fields = parse_request(read_text(path), str(path))
-    inner = fields.get("questions")
-    is_request = isinstance(inner, dict) and not isinstance(inner.get("type"), str)
-    request = {**subset(DecisionOptions, fields), "questions": inner} if is_request else {"questions": fields}
+    request = {**subset(DecisionOptions, fields), "questions": fields.get("questions")}
     resolve(DecisionOptions, subset(DecisionOptions, request))
     parse_questions(request["questions"])
     return request

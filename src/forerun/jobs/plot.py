@@ -16,7 +16,7 @@ def check_plot_path(path: Path) -> None:
     if not path.parent.is_dir() or path.is_dir():
         raise ArgumentError(f"Cannot write the plot {path}: name a file in a folder that exists.")
     if not importlib.util.find_spec("matplotlib"):
-        raise ArgumentError("--plot needs Matplotlib: pip install matplotlib.")
+        raise ArgumentError("--plot needs Matplotlib. Install it: pip install 'forerun[plot]'.")
 
 
 def plot(report: Mapping[str, Any], path: Path) -> None:

@@ -63,7 +63,9 @@ def _text_choices(llm: LLM, body: CompletionBody) -> list[Choice]:
 
 def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = HttpError(error.status_code, f"{request.method} {request.url.path:.100}: {error.detail}.")
+        routes = sorted({r.path for r in request.app.routes if r.path.startswith("/v1/") and "{" not in r.path})
+        hint = f" The API's routes are {', '.join(routes)}." * (error.status_code == 404)
+        error = HttpError(error.status_code, f"{request.method} {request.url.path:.100}: {error.detail}.{hint}")
     elif not isinstance(error, ForerunError):
         error = HttpError(400, "The body was cut off.")
     return HttpError.of(error).response(request.url.path)

@@ -57,6 +57,8 @@ def _as_sent_to_the_model(message: dict[str, Any]) -> dict[str, Any]:
             return message | {"content": [{**first, "text": _BILLING_LINE.sub("", text)}, *rest]}
         case {"role": "assistant", "content": [{"type": "refusal", "refusal": str(text)}]}:
             return message | {"content": text}
+        case {"role": "assistant", "refusal": str(text)} if not message.get("content"):
+            return message | {"content": text}
     return message
 
 
