@@ -31,7 +31,7 @@ def states_of(teacher, tokens):
     ("kind", "variant"), [*(("mtp", f) for f in FAMILIES), *(("eagle3", f) for f in ("llama3", "llama-odd", "qwen3_5"))]
 )
 def test_every_step_has_the_logits_that_the_written_file_drafts_with(tiny, tmp_path, monkeypatch, kind, variant):
-    monkeypatch.setattr(head_export, "_stored", lambda tensor: tensor)
+    monkeypatch.setattr(head_export, "_stored", lambda tensor, _: tensor)
     target = Blueprint.open(tiny(variant), None)
     head = KINDS[kind](target.network)
     weights = Parameters(head.network.tensors, CPU)
