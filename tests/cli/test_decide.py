@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 from forerun import LLM, ArgumentError, Calibration, Choice, Noul, Score
 from forerun.cli.demos import DEMOS
 from forerun.cli.main import app
+from forerun.cli.questions import parse_request
 from support.clef import QUESTIONS, STATE
 from support.commands import forerun
 
@@ -58,6 +59,22 @@ def test_a_request_file_is_the_body_of_the_route(decide, python, tmp_path):
 def test_a_request_file_may_hold_only_the_questions(decide, python):
     answered = decide("--request", "-", "--state", STATE, "--json", stdin=json.dumps(QUESTIONS))
     assert answered == python.decide(STATE, QUESTIONS).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("fields", "bare"),
+    [
+        ({"a": {"type": "noul"}, "b": "Is it?"}, True),
+        ({"a": {"type": "box"}}, True),
+        ({"state": {"type": "noul"}, "questions": {"type": "noul"}}, True),
+        ({"state": {"text": "Hi"}, "question": {"a": {"type": "noul"}}}, False),
+        ({"state": {"type": "email"}}, False),
+        ({"state": {"type": "noul"}, "questions": {"type": {"type": "noul"}}}, False),
+        ({"truncate": True}, False),
+    ],
+)
+def test_bare_questions_are_told_from_a_request_even_with_a_mistake_in_them(fields, bare):
+    assert parse_request(json.dumps(fields), "file") == ({"questions": fields} if bare else fields)
 
 
 def test_demos_print_a_bar_for_each_option(decide, python, clef):

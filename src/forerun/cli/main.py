@@ -78,7 +78,7 @@ def main() -> None:
     except SystemExit as usage:
         if usage.code == 2 and "bench" not in sys.argv[1:2] and not _LLAMA_CPP_FLAGS.isdisjoint(sys.argv):
             note('Unlike llama.cpp, Forerun has no -m, -hf, -p or -ngl. Write: forerun run MODEL "PROMPT"')
-        elif "extra argument" in str(usage.__context__):
+        elif "extra argument" in str(usage.__context__) and sys.argv[1] in ("run", "decide"):
             note("Put a text of several words in quotes.")
         if usage.code == 2 and (flag := next(filter(_DRAFT_DEVICE_FLAG.fullmatch, sys.argv), None)):
             note(f"Forerun has no {flag}: a drafter shares the model's threads, device and cache type.")

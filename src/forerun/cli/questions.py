@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.decisions.decider import right_options
-from forerun.decisions.questions import Question, parse_questions, refuse_media, state_text, without_repeats
+from forerun.decisions.questions import KINDS, Question, parse_questions, refuse_media, state_text, without_repeats
 from forerun.errors import ArgumentError
 from forerun.options import DecisionOptions, resolve, subset
 from forerun.textfile import read_text
@@ -64,15 +64,18 @@ def _object(text: str, source: str, shape: str) -> dict[str, Any]:
     return fields
 
 
+def _holds_only_questions(fields: dict[str, Any]) -> bool:
+    """A question may itself be called "state" or "questions"."""
+    if named := [fields[key] for key in ("state", "questions") if key in fields]:
+        return all(isinstance(value, dict) and str(value.get("type")) in KINDS for value in named)
+    return any(isinstance(value, dict) for value in fields.values())
+
+
 def parse_request(text: str, source: str) -> dict[str, Any]:
-    """The text may also hold only the questions."""
     refuse_media(request := _object(text, source, '"state" and "questions"'))
     if request.get("calibration") is not None:
         raise ArgumentError(f"{source} has a calibration. Give that with --calibration.")
-    inner = request.get("questions")
-    if isinstance(inner, dict) and not isinstance(inner.get("type"), str):
-        return request
-    return {"questions": request} if all(isinstance(value, dict) for value in request.values()) else request
+    return {"questions": request} if _holds_only_questions(request) else request
 
 
 def read_questions(path: Path) -> dict[str, Any]:
