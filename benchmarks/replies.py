@@ -1,13 +1,13 @@
 """Races greedy replies over HTTP against llama-server, each engine with its best speculation."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from common import machine, parser
 from passes import llama_bench
-from race import MACHINE, OURS, Rates, Results, Row, Track, fastest, in_turns, print_rows
+from race import MACHINE, OURS, Rates, Results, Row, Track, in_turns, print_rows
 from roofline import Shape, binding
 from servers import FORERUN_SERVE, servers, streamed_chat
 from speculation import choose_prompts
@@ -16,16 +16,15 @@ from forerun.jobs.prompts import Prompt
 
 SPEC_BENCH, WITH_DRAFT, CODE = "Spec-Bench", "Spec-Bench, with a draft model", "Code editing"
 _OURS_WITH_DRAFT, _PEER_DRAFT = f"{OURS} with the draft model", "draft model"
-NGRAMS = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
-_PEER_DRAFTERS = {"no drafter": [], "3-grams": NGRAMS, "ngram-mod": ["--spec-type", "ngram-mod"]}
+_NGRAMS = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
+PEER_DRAFTERS = {"no drafter": [], "3-grams": _NGRAMS, "ngram-mod": ["--spec-type", "ngram-mod"]}
 _TOKENS, _CONTEXT, _CODE_TRIALS = 128, 4096, 2
 
 
 def _reply(url: str, prompt: Prompt) -> Rates:
     reply = streamed_chat(url, prompt.text, _TOKENS)
     return {
-        # A reply of a token or two has no speed. It is left out of the ratios, and must not win a trial.
-        "reply": (reply.tokens - 1) / (reply.last - reply.first) if reply.tokens > 2 else 1 / reply.last,
+        "reply": max(1, reply.tokens - 1) / max(1e-3, reply.last - reply.first),
         "first token": 1 / reply.first,
         "whole request": reply.tokens / reply.last,
         "tokens a pass": max(1, reply.tokens - 1) / max(1, reply.passes),
@@ -33,6 +32,25 @@ def _reply(url: str, prompt: Prompt) -> Rates:
         "tokens": reply.tokens,
         "text": hash(reply.text),
     }
+
+
+def _timed(*sides: Mapping[str, Sequence[float]]) -> list[int]:
+    """The prompts that count: a reply of a token or two has no speed."""
+    lengths = zip(*(side["tokens"] for side in sides), strict=True)
+    return [index for index, tokens in enumerate(lengths) if min(tokens) > 2]
+
+
+def _speeds(results: Results, names: Iterable[str]) -> dict[str, float]:
+    """Of those that ran in every turn."""
+    sides = {name: results[name] for name in names}
+    turns = max(len(side["reply"]) for side in sides.values())
+    sides = {name: side for name, side in sides.items() if len(side["reply"]) == turns}
+    timed = _timed(*sides.values())
+    return {name: statistics.geometric_mean(side["reply"][i] for i in timed) for name, side in sides.items()}
+
+
+def _fastest(results: Results, names: Iterable[str]) -> str:
+    return max(speeds := _speeds(results, names), key=speeds.__getitem__)
 
 
 def _faster_attention(track: Track, model: Path) -> str:
@@ -47,16 +65,16 @@ def _race(track: Track, urls: Mapping[str, str], prompts: Sequence[Prompt], tria
     """After the first prompts, llama.cpp goes on with its fastest setting, and its fastest with no draft model."""
     turns = {MACHINE: track.probe} | {name: partial(_reply, url) for name, url in urls.items()}
     results, peers = in_turns(turns, prompts[:trials]), [name for name in urls if not name.startswith(OURS)]
-    speeds = {name: statistics.geometric_mean(results[name]["reply"]) for name in peers}
+    speeds = _speeds(results, peers)
     print("\nllama.cpp's trials, tokens/s:", ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items()))
-    kept = {fastest(results, names, "reply") for names in (peers, _PEER_DRAFTERS)}
+    kept = {_fastest(results, names) for names in (peers, PEER_DRAFTERS)}
     return in_turns({n: turn for n, turn in turns.items() if n in kept or n not in peers}, prompts[trials:], results)
 
 
 def _row(work: str, model: Path, results: Results, ours: str, peer: str, prompts: Sequence[Prompt]) -> Row:
     """A pair is one prompt of each task, by their geometric mean."""
     us, them, tasks = results[ours], results[peer], list(dict.fromkeys(prompt.category for prompt in prompts))
-    timed = [index for index in range(len(prompts)) if min(us["tokens"][index], them["tokens"][index]) > 2]
+    timed = _timed(us, them)
 
     def gain(measure: str, task: str | None = None) -> str:
         chosen = [index for index in timed if task in (None, prompts[index].category)]
@@ -81,7 +99,7 @@ def replies(
     attention = _faster_attention(track, model)
     ours = [*FORERUN_SERVE, model, "-t", track.threads, "-c", _CONTEXT]
     peer = track.llama_server(model, "-fa", attention, "-c", _CONTEXT, "-np", 1, "--cache-ram", 0)
-    alone = {OURS: ours} | {name: [*peer, *flags] for name, flags in _PEER_DRAFTERS.items()}
+    alone = {OURS: ours} | {name: [*peer, *flags] for name, flags in PEER_DRAFTERS.items()}
     drafting = {
         _OURS_WITH_DRAFT: [*ours, "--draft-model", draft],
         _PEER_DRAFT: [*peer, "--spec-type", "draft-simple", "-md", draft, "--spec-draft-n-max", 3],
@@ -91,15 +109,15 @@ def replies(
         for url in urls.values():
             streamed_chat(url, "Hello", 8)
         results = _race(track, urls, general, len({prompt.category for prompt in general}))
-        rows.append(_row(SPEC_BENCH, model, results, OURS, fastest(results, _PEER_DRAFTERS, "reply"), general))
+        rows.append(_row(SPEC_BENCH, model, results, OURS, _fastest(results, PEER_DRAFTERS), general))
         if draft:
-            best = fastest(results, [*_PEER_DRAFTERS, _PEER_DRAFT], "reply")
+            best = _fastest(results, [*PEER_DRAFTERS, _PEER_DRAFT])
             rows.append(_row(WITH_DRAFT, model, results, _OURS_WITH_DRAFT, best, general))
             changed = sum(a != b for a, b in zip(results[OURS]["text"], results[_OURS_WITH_DRAFT]["text"], strict=True))
             print(f"\nOur replies that the draft model changed: {changed} of {len(general)}")
         if code:
             results = _race(track, {name: urls[name] for name in alone}, code, _CODE_TRIALS)
-            rows.append(_row(CODE, model, results, OURS, fastest(results, _PEER_DRAFTERS, "reply"), code))
+            rows.append(_row(CODE, model, results, OURS, _fastest(results, PEER_DRAFTERS), code))
     return (row._replace(setting=f"-fa {attention}, {row.setting}") for row in rows)
 
 

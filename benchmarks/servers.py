@@ -73,7 +73,8 @@ def streamed_chat(url: str, prompt: str, max_tokens: int) -> Streamed:
     with _opened(f"{url}/v1/chat/completions", body) as response:
         lines = [(time.perf_counter() - started, line[6:]) for line in response if line.startswith(b"data: {")]
     events = [(at, json.loads(line)) for at, line in lines]
-    pieces = [(at, text) for at, e in events if e["choices"] and (text := e["choices"][0]["delta"].get("content"))]
+    deltas = [(at, event["choices"][0]["delta"]) for at, event in events if event["choices"]]
+    pieces = [(at, text) for at, delta in deltas if (text := delta.get("content") or delta.get("reasoning_content"))]
     last, final = events[-1]
     read, tokens = final["usage"]["prompt_tokens"], final["usage"]["completion_tokens"]
     passes = tokens - 1 - final["timings"].get("draft_n_accepted", 0)

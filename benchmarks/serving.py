@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import machine, parser, ratio
 from race import MACHINE, OURS, Rates, Row, Track, in_turns, print_rows, race, row_of
-from replies import NGRAMS
+from replies import PEER_DRAFTERS
 from roofline import Demand, Shape, binding
 from servers import FORERUN_SERVE, server, servers, streamed_chat
 from speculation import choose_prompts
@@ -41,14 +41,21 @@ def short_prompts(path: Path) -> list[Prompt]:
 
 def streams(track: Track, model: Path, prompts: Sequence[Prompt]) -> Iterator[Row]:
     peer = track.llama_server(model, "-np", STREAMS, "-c", _CONTEXT * STREAMS)
-    peers = {flags: [*peer, *flags.split()] for flags in ("-fa off", "-fa on", "-fa off -kvu", "-fa on -kvu")}
-    peers["-fa off, 3-grams"] = [*peers["-fa off"], *NGRAMS]
-    rounds = [prompts[start : start + STREAMS] for start in range(0, len(prompts) - STREAMS + 1, STREAMS)]
+    if len(prompts) < (needed := STREAMS * track.pairs):
+        sys.exit(f"This needs {needed} short prompts, and has {len(prompts)}. Give more, or lower --pairs.")
+    # A unified cache clears its idle slots only if it may save them.
+    settings = {name: [*flags, "--cache-ram", 0] for name, flags in PEER_DRAFTERS.items()} | {"-kvu": ["-kvu"]}
+    peers = {
+        f"-fa {attention}, {name}": [*peer, "-fa", attention, *flags]
+        for attention in ("off", "on")
+        for name, flags in settings.items()
+    }
+    rounds = [prompts[start : start + STREAMS] for start in range(0, needed, STREAMS)]
     with servers({OURS: [*FORERUN_SERVE, model, "-t", track.threads, "-c", _CONTEXT], **peers}) as urls:
         for url in urls.values():
             streamed_chat(url, "Hello", 8)
         turns = {name: partial(_all_at_once, url, Shape(model)) for name, url in urls.items()}
-        results = race({MACHINE: track.probe, OURS: turns.pop(OURS)}, turns, rounds[: track.pairs], [EIGHT_STREAMS])
+        results = race({MACHINE: track.probe, OURS: turns.pop(OURS)}, turns, rounds, [EIGHT_STREAMS])
     demands = list(map(Demand, *(results[OURS][field] for field in Demand._fields)))
     yield row_of(results, peers, EIGHT_STREAMS, model, binding(demands, results[OURS]["seconds"], results[MACHINE]))
 

@@ -113,6 +113,8 @@ def main() -> None:
     works = list(dict.fromkeys(row.work for row in rows))
     rows.sort(key=lambda row: works.index(row.work))
     print_rows(rows)
+    if missing := [name for name in map(":".join, all_races) if name not in done]:
+        print(f"\nNot raced with this build: {', '.join(missing)}")
     if arguments.plot:
         plot(rows, title, arguments.plot)
 
