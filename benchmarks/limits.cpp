@@ -60,14 +60,15 @@ extern "C" double integer_peak(int threads, long turns) {
            for (long turn = 0; turn < turns; ++turn) {
              asm volatile("" : "+m"(weights), "+m"(x));
              Dot<4, 8> dots[kWideTile.rows][kWideTile.panels];
-             UNROLLED (auto& row : dots)
-               UNROLLED (auto& dot : row) dot.start(zero);
+             // By index: a loop over the array's elements would keep it in memory.
+             UNROLLED (int r = 0; r < kWideTile.rows; ++r)
+               UNROLLED (int p = 0; p < kWideTile.panels; ++p) dots[r][p].start(zero);
              UNROLLED (int quad = 0; quad < 8; ++quad)
                UNROLLED (int r = 0; r < kWideTile.rows; ++r)
                  UNROLLED (int p = 0; p < kWideTile.panels; ++p)
                    dots[r][p].add(quad, load_bits(weights[quad][p]), x[r] + 4 * quad);
-             UNROLLED (auto& row : dots)
-               UNROLLED (auto& dot : row) use(dot.finish());
+             UNROLLED (int r = 0; r < kWideTile.rows; ++r)
+               UNROLLED (int p = 0; p < kWideTile.panels; ++p) use(dots[r][p].finish());
            }
          });
 }
@@ -77,8 +78,10 @@ extern "C" double float_peak(int threads, long turns) {
   constexpr int kSums = kFloatTileVectors < 16 ? kFloatTileVectors + 2 : 16;
   return double(threads) * turns * kSums * kLanes / seconds_on(threads, [&](int thread) {
            const F32 factor = splat(1.f / float(2 + thread));
+           float starts[kSums][kLanes] = {};
+           asm volatile("" : "+m"(starts));  // registers that are known to be equal would be computed once
            F32 sums[kSums];
-           UNROLLED (int i = 0; i < kSums; ++i) sums[i] = splat(float(i));
+           UNROLLED (int i = 0; i < kSums; ++i) sums[i] = load(starts[i]);
            for (long turn = 0; turn < turns; ++turn)
              UNROLLED (F32& sum : sums) sum = fma(sum, factor, factor);
            UNROLLED (F32& sum : sums) use(sum);

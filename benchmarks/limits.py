@@ -31,7 +31,7 @@ class Limits:
     def __init__(self, threads: int) -> None:
         source, isa = Path(__file__).with_suffix(".cpp"), instruction_set()
         native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-        flags = ["-std=c++20", "-O2", native, "-shared", "-fPIC", "-pthread", f"-I{source.parents[1] / 'csrc'}"]
+        flags = ["-std=c++20", "-O3", native, "-shared", "-fPIC", "-pthread", f"-I{source.parents[1] / 'csrc'}"]
         flags += [f"-DFORERUN_ISA={isa}", f'-DFORERUN_ISA_HEADER="isa/{isa}.h"']
         with tempfile.TemporaryDirectory() as scratch:
             subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", f"{scratch}/limits.so"], check=True)
