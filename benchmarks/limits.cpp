@@ -41,12 +41,11 @@ void read(const uint8_t* memory, size_t bytes, Prefetch ahead) {
 }  // namespace
 
 // Bytes per second. Each thread reads its share as `streams` distant runs, and prefetches `distance` bytes ahead.
-extern "C" double bandwidth(int threads, const uint8_t* memory, size_t bytes, int streams, size_t distance,
-                            bool single_use) {
+extern "C" double bandwidth(int threads, const uint8_t* memory, size_t bytes, int streams, size_t distance, Hint hint) {
   const size_t share = bytes / threads / kLineBytes * kLineBytes;
   return double(share) * threads / seconds_on(threads, [&](int thread) {
            const uint8_t* own = memory + thread * share;
-           with_constant<8>(streams, [&](auto n) { read<n>(own, share, {own + distance, distance, 0, single_use}); });
+           with_constant<8>(streams, [&](auto n) { read<n>(own, share, {own + distance, distance, 0, hint}); });
          });
 }
 

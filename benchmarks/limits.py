@@ -16,12 +16,17 @@ from common import machine, table_head, table_row
 from forerun.backends.cpu import instruction_set
 from forerun.system import default_threads
 
-Reading = tuple[int, int, bool]  # streams for each thread, prefetch distance, and whether to hint at a single use
+Reading = tuple[int, int, int]  # streams for each thread, prefetch distance, and a Hint of kernels.h
 
-_READINGS: list[Reading] = [
-    (streams, *prefetch)
-    for streams, prefetch in itertools.product((1, 2, 4, 8), ((0, False), (1024, False), (3072, False), (3072, True)))
-]
+_L1, _L2, _SINGLE_USE = range(3)
+_PREFETCHES = {
+    "GB/s": (0, _L1),
+    "Prefetching 1 KiB ahead": (1024, _L1),
+    "3 KiB": (3072, _L1),
+    "3 KiB, into L2": (3072, _L2),
+    "3 KiB, for a single use": (3072, _SINGLE_USE),
+}
+_READINGS: list[Reading] = [(streams, *prefetch) for streams in (1, 2, 4, 8) for prefetch in _PREFETCHES.values()]
 _BYTES = 1 << 30  # far more than any cache holds
 
 
@@ -53,13 +58,13 @@ class Limits:
         return {name: max(loop(), loop()) for name, loop in loops.items()}
 
     def _read(self, reading: Reading) -> float:
-        streams, distance, single_use = reading
+        streams, distance, hint = reading
         memory = ctypes.c_void_p(self._memory.ctypes.data), ctypes.c_size_t(_BYTES)
-        return float(self._loops.bandwidth(self._threads, *memory, streams, ctypes.c_size_t(distance), single_use))
+        return float(self._loops.bandwidth(self._threads, *memory, streams, ctypes.c_size_t(distance), hint))
 
 
 def print_limits(limits: Limits) -> None:
-    table_head("Streams for each thread", "GB/s", "Prefetching 1 KiB ahead", "3 KiB", "3 KiB, for a single use")
+    table_head("Streams for each thread", *_PREFETCHES)
     for streams, own in itertools.groupby(limits.readings.items(), key=lambda item: item[0][0]):
         table_row(streams, *(f"{rate / 1e9:.1f}" for _, rate in own))
     turns = [limits.measure() for _ in range(5)]

@@ -26,11 +26,18 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 
+const ReadAhead kReadAhead = []() -> ReadAhead {
 #ifdef FORERUN_X86
-const bool kHintSingleUse = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
-#else
-const bool kHintSingleUse = false;
+  __builtin_cpu_init();
+  if (__builtin_cpu_is("amd")) {
+    // Zen 4, the first with AVX-512, loses a third of its bandwidth to either of the other hints.
+    if (__builtin_cpu_supports("avx512f")) return {Hint::L2, 12288};
+    // Faster on Zen 3. On Intel's cores this hint bypasses L2 and the requests that it can queue.
+    return {Hint::SingleUse, 6144};
+  }
 #endif
+  return {Hint::L1, 6144};
+}();
 
 const std::vector<const Kernels*>& supported_kernels() {
   static const auto supported = [] {

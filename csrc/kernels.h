@@ -155,9 +155,15 @@ struct DeltaRun {
   int settling;
 };
 
-// Whether to tell the CPU that weights are read only once, which keeps them from flushing its caches.
-// This speeds up AMD cores; on Intel's the same hint bypasses L2 and the requests that it can queue.
-extern const bool kHintSingleUse;
+// Where a prefetch asks for a line to be put. One for a single use does not flush the caches.
+enum class Hint { L1, L2, SingleUse };
+
+// How this CPU is best asked for weights and KV pages. It changes speed alone.
+struct ReadAhead {
+  Hint hint;
+  size_t bytes;  // by a pass that fits one tile, over all of its streams
+};
+extern const ReadAhead kReadAhead;
 
 struct Kernels {
   const char* name;

@@ -29,7 +29,8 @@ struct HeadView {
   // Reads a page's keys or values at the pace of a product of this depth, as a stream for each of its vectors.
   static Prefetch prefetch(const Element* page, int depth) {
     constexpr size_t vector_bytes = kLanes * sizeof(Element);
-    return {reinterpret_cast<const uint8_t*>(page), vector_bytes, depth * vector_bytes, false};
+    const Hint hint = kReadAhead.hint == Hint::SingleUse ? Hint::L1 : kReadAhead.hint;  // other queries read it too
+    return {reinterpret_cast<const uint8_t*>(page), vector_bytes, depth * vector_bytes, hint};
   }
 };
 

@@ -9,7 +9,7 @@
 namespace forerun::FORERUN_ISA {
 
 // How far a pass that fits one tile reads ahead in each stream.
-inline constexpr size_t kPrefetchBytes = 6144 / kStripPanels;
+inline size_t prefetch_bytes() { return kReadAhead.bytes / kStripPanels; }
 // From this many wide tiles on, widening a span once is cheaper than decoding it in each.
 inline constexpr int kWidenFromTiles = 4;
 
@@ -121,7 +121,7 @@ class Tiling {
       : count_(ceil_div(rows, tallest)),
         height_(rows / count_),
         taller_(rows % count_),
-        distance_(count_ == 1 || turns * turn_bytes < kPrefetchBytes ? kPrefetchBytes : turns * turn_bytes),
+        distance_(count_ == 1 || turns * turn_bytes < prefetch_bytes() ? prefetch_bytes() : turns * turn_bytes),
         share_(turns * turn_bytes / count_),
         step_(turn_bytes / count_),
         panel_stride_(panel_stride) {}
@@ -133,7 +133,7 @@ class Tiling {
   void for_each(const uint8_t* span, const Body& body) const {
     for (int tile = 0, row = 0; tile < count_; ++tile) {
       const int rows = height_ + (tile < taller_);
-      body(row, rows, Prefetch{span + distance_ + tile * share_, step_, panel_stride_, kHintSingleUse});
+      body(row, rows, Prefetch{span + distance_ + tile * share_, step_, panel_stride_, kReadAhead.hint});
       row += rows;
     }
   }
@@ -165,7 +165,7 @@ inline void multiply_fp8_strip(const PackedMatrix& matrix, int strip, const Acti
   alignas(kLineBytes) float weights[kBlock][kStrip];
   const uint8_t* block = matrix.data + strip * matrix.panel_bytes;
   for (int k = 0; k < matrix.columns; k += kBlock, block += Fp8Format::kBlockBytes) {
-    Prefetch{block + kPrefetchBytes, 0, matrix.part_bytes, kHintSingleUse}
+    Prefetch{block + prefetch_bytes(), 0, matrix.part_bytes, kReadAhead.hint}
         .request<kStripPanels, Fp8Format::kBlockBytes>();
     for (int column = 0; column < kBlock; ++column)
       UNROLLED (int p = 0; p < kStripPanels; ++p)

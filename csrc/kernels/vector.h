@@ -59,15 +59,17 @@ struct Prefetch {
   const uint8_t* next;
   size_t step;  // bytes to advance for each turn of the tile's loop
   size_t stream_stride;
-  bool single_use;
+  Hint hint;
 
-  static Prefetch none(const void* cached) { return {static_cast<const uint8_t*>(cached), 0, 0, false}; }
+  static Prefetch none(const void* cached) { return {static_cast<const uint8_t*>(cached), 0, 0, Hint::L1}; }
 
-  Prefetch from_stream(int first) const { return {next + first * stream_stride, step, stream_stride, single_use}; }
+  Prefetch from_stream(int first) const { return {next + first * stream_stride, step, stream_stride, hint}; }
 
   template <int Streams, int Bytes>
   [[gnu::always_inline]] void request() const {
-    single_use ? request_with<Streams, Bytes, 0>() : request_with<Streams, Bytes, 3>();
+    if (hint == Hint::SingleUse) return request_with<Streams, Bytes, 0>();
+    if (hint == Hint::L2) return request_with<Streams, Bytes, 2>();
+    request_with<Streams, Bytes, 3>();
   }
 
   template <int Streams, int Bytes, int Locality>
