@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 import time
 import urllib.request
 from pathlib import Path
@@ -21,18 +22,24 @@ def running_llama_server(model, flags):
     flags = {"-m": model, "--host": "127.0.0.1", "--port": port, "-c": 1024, "-np": 1, **flags}
     flags |= {"-fa": "off", "-ctk": "f32", "-ctv": "f32"}
     program = Path(os.environ["FORERUN_LLAMA_CPP"]) / "llama-server"
-    command = [program, "--offline", *(str(x) for pair in flags.items() for x in pair)]
+    # With weights repacked for AMX, it aborts on loading a quantised Clef model.
+    command = [program, "--offline", "--no-repack", *(str(x) for pair in flags.items() for x in pair)]
 
     def post(path, body):
         with _LOOPBACK.open(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode()) as response:
             return json.load(response)
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             while process.poll() is None:
                 with contextlib.suppress(OSError), _LOOPBACK.open(f"http://127.0.0.1:{port}/health"):
                     break
                 time.sleep(0.1)
+            else:
+                log.seek(0)
+                raise RuntimeError(
+                    f"llama-server ended with {process.returncode}: {log.read().decode(errors='replace')}"
+                )
             yield post
         finally:
             process.terminate()
