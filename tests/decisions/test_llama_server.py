@@ -19,9 +19,9 @@ MORE = {
 REQUESTS = [{"state": STATE, "questions": QUESTIONS}, {"state": {"b": [1, "x\n"], "a": 1e-7}, "questions": MORE}]
 
 
-def compare(model, requests, tolerance):
+def compare(model, requests, tolerance, their_model=None):
     llm = LLM(model, kv_type="f32")
-    with running_llama_server(model, {"-b": 1024, "-ub": 1024}) as post:
+    with running_llama_server(their_model or model, {"-b": 1024, "-ub": 1024}) as post:
         for request in requests:
             theirs, ours = post("/v1/systemone", request), llm.decide(request["state"], request["questions"]).to_dict()
             assert theirs["usage"]["input_tokens"] == ours["usage"]["input_tokens"]
@@ -49,4 +49,6 @@ def test_on_q4_k_m_with_a_packed_output_matrix(llama_cpp, tmp_path):
     convert(tmp_path / "hf", tmp_path / "f32.gguf")
     llama_cpp("llama-quantize", tmp_path / "f32.gguf", model := tmp_path / "q4.gguf", "Q4_K_M")
     assert {t.name: t.tensor_type.name for t in gguf.GGUFReader(model).tensors}["output.weight"] == "Q6_K"
-    compare(model, REQUESTS, 0.05)
+    # It gets the same weights as floats: its own rounding of activations differs by CPU, and flips near ties.
+    llama_cpp("llama-quantize", "--allow-requantize", model, expanded := tmp_path / "expanded.gguf", "F32")
+    compare(model, REQUESTS, 0.01, expanded)
