@@ -32,10 +32,10 @@ const ReadAhead kReadAhead = []() -> ReadAhead {
   if (__builtin_cpu_is("amd")) {
     // Zen 4, the first with AVX-512, loses a third of its bandwidth to either of the other hints.
     if (__builtin_cpu_supports("avx512f")) return {Hint::L2, 12288};
-    // Faster on Zen 3. On Intel's cores this hint bypasses L2 and the requests that it can queue.
-    return {Hint::SingleUse, 6144};
+    return {Hint::SingleUse, 6144};  // faster on Zen 3
   }
 #endif
+  // On Intel's cores, the single-use hint bypasses L2 and the requests that it can queue.
   return {Hint::L1, 6144};
 }();
 

@@ -49,6 +49,6 @@ def test_on_q4_k_m_with_a_packed_output_matrix(llama_cpp, tmp_path):
     convert(tmp_path / "hf", tmp_path / "f32.gguf")
     llama_cpp("llama-quantize", tmp_path / "f32.gguf", model := tmp_path / "q4.gguf", "Q4_K_M")
     assert {t.name: t.tensor_type.name for t in gguf.GGUFReader(model).tensors}["output.weight"] == "Q6_K"
-    # It gets the same weights as floats: its own rounding of activations differs by CPU, and flips near ties.
+    # llama-server gets the same weights as floats: its rounding of activations differs by CPU, and flips near ties.
     llama_cpp("llama-quantize", "--allow-requantize", model, expanded := tmp_path / "expanded.gguf", "F32")
     compare(model, REQUESTS, 0.01, expanded)
