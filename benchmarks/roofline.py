@@ -24,7 +24,8 @@ class Shape:
         self.step_bytes, self._kv_bytes = spec.backbone.step_bytes(), kv_bytes_per_token(spec, "f16")
         experts = getattr(config, "experts", None)
         routed = experts.num_experts_per_tok / experts.num_local_experts if experts else 1
-        inner = [tensor for tensor in network.tensors if tensor not in (network.embed_tokens, network.lm_head)]
+        tables = {network.embed_tokens, network.lm_head, *spec.backbone.left_in_files}
+        inner = [tensor for tensor in network.tensors if tensor not in tables]
         self._weights = sum(math.prod(t.shape) * (routed if ".experts." in t.name else 1) for t in inner)
         self._output_weights = math.prod(network.lm_head.shape)
         self._is_float = max(inner, key=lambda tensor: tensor.nbytes).type in FLOAT_TYPES

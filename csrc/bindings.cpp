@@ -135,7 +135,7 @@ void bind_program(nb::module_& m) {
                           bool silu) { return ops::convolve(self, x, copy_of(taps), copy_of(bias), silu); })
       .def("delta_rule", ops::delta_rule)
       .def("selective_scan", ops::selective_scan)
-      .def("swiglu", ops::swiglu)
+      .def("glu", ops::glu)
       .def("experts", ops::experts, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("rope_angles", [](Program& self, const Array<const float>& frequencies,
                              float scale) { return ops::rope_angles(self, copy_of(frequencies), scale); })

@@ -92,6 +92,9 @@ struct ScanRun {
   int settling;  // only the whole chunks among so many change the state
 };
 
+using Activation = void (*)(const float* x, int n, float* out);
+using Gating = void (*)(const float* gate, const float* x, int n, float* out);  // out = activation(gate) * x
+
 struct Kernels {
   const char* name;
   const FormatTable& formats;
@@ -99,14 +102,16 @@ struct Kernels {
   void (*fold_partial)(float* total, const float* next, int value_dim);
   void (*finish_partial)(const float* total, int value_dim, float* out);
   void (*rms_norm)(const float* x, const float* weight, int n, float epsilon, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, int n, float epsilon, float* out);
   // Rotates the pairs (i, i + pairs); `angles` holds the cosines, then the sines.
   void (*rotate)(const float* x, const float* angles, int pairs, float* out);
   // out = sums + bias + residual over n columns of each row; bias and residual may be null.
   // The rows of `sums` are a strip apart, and those of `residual` and `out` are `stride` apart.
   void (*store_strip)(const float* sums, int rows, int n, const float* bias, const float* residual, float* out,
                       size_t stride);
-  void (*swiglu)(const float* gate, const float* up, int n, float* out);
-  void (*sigmoid_gate)(const float* gate, const float* x, int n, float* out);
+  Activation silu, gelu, gelu_tanh;
+  Gating silu_gate, gelu_tanh_gate, sigmoid_gate, clamped_gate;
+  void (*cap)(const float* x, int n, float limit, float* out);
   // out = bias + the sum over i of inputs[i] * taps[i], column by column, or silu of that.
   // The taps' rows are `stride` apart, and the bias may be null.
   void (*convolve)(const float* const* inputs, const float* taps, size_t stride, int count, const float* bias,

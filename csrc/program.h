@@ -38,6 +38,8 @@ class Scratch {
   os::Region region_;
 };
 
+inline constexpr int kFloatsPerTask = 16384;  // the least light work that repays a barrier
+
 // What an operation sees of the step that is running.
 struct Frame {
   const Kernels& kernels;
@@ -59,7 +61,6 @@ struct Frame {
   // Calls body(row) for each row, on several threads only if that repays a barrier.
   template <class Body>
   void for_each_row(const Value& value, const Body& body) const {
-    constexpr int kFloatsPerTask = 16384;
     const int count = rows(value), per_task = std::max(1, kFloatsPerTask / value.width);
     pool.run(ceil_div(count, per_task), [&](int task, int) {
       for (int row = task * per_task; row < std::min(count, (task + 1) * per_task); ++row) body(row);
@@ -79,6 +80,8 @@ struct Operation {
 class Program {
  public:
   Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool) : kernels_(kernels), pool_(std::move(pool)) {}
+
+  const Kernels& kernels() const { return kernels_; }
 
   // Recording. The functions in ops/ops.h build on these.
   Value new_value(int width, RowSet row_set);

@@ -1,8 +1,7 @@
 // Kernels over one row, or part of one.
 #pragma once
 
-#include "kernels.h"
-#include "kernels/vector.h"
+#include "kernels/elementwise.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -15,6 +14,16 @@ inline void rms_norm(const float* x, const float* weight, int n, float epsilon, 
   const F32 inverse = splat(1 / __builtin_sqrtf(sum_lanes(squares) / float(n) + epsilon));
   for (int i = 0; i < n; i += kLanes)
     store_up_to(n - i, out + i, load_up_to(n - i, x + i) * inverse * load_up_to(n - i, weight + i));
+}
+
+inline void layer_norm(const float* x, const float* weight, const float* bias, int n, float epsilon, float* out) {
+  F32 total = splat(0);
+  for (int i = 0; i < n; i += kLanes) total = total + load_up_to(n - i, x + i);
+  const F32 mean = splat(sum_lanes(total) / float(n));
+  for (int i = 0; i < n; i += kLanes) store_up_to(n - i, out + i, load_up_to(n - i, x + i) - mean);
+  rms_norm(out, weight, n, epsilon, out);
+  for (int i = 0; i < n; i += kLanes)
+    store_up_to(n - i, out + i, load_up_to(n - i, out + i) + load_up_to(n - i, bias + i));
 }
 
 inline void rotate(const float* x, const float* angles, int pairs, float* out) {
@@ -36,20 +45,6 @@ inline void store_strip(const float* sums, int rows, int n, const float* bias, c
       if (residual) v = v + load_up_to(n - i, residual + row * stride + i);
       store_up_to(n - i, out + row * stride + i, v);
     }
-}
-
-inline F32 times_sigmoid(F32 x, F32 gate) { return x / (splat(1) + exp(splat(0) - gate)); }
-
-inline void swiglu(const float* gate, const float* up, int n, float* out) {
-  for (int i = 0; i < n; i += kLanes) {
-    const F32 g = load_up_to(n - i, gate + i);
-    store_up_to(n - i, out + i, times_sigmoid(g, g) * load_up_to(n - i, up + i));
-  }
-}
-
-inline void sigmoid_gate(const float* gate, const float* x, int n, float* out) {
-  for (int i = 0; i < n; i += kLanes)
-    store_up_to(n - i, out + i, times_sigmoid(load_up_to(n - i, x + i), load_up_to(n - i, gate + i)));
 }
 
 inline void convolve(const float* const* inputs, const float* taps, size_t stride, int count, const float* bias,

@@ -41,17 +41,34 @@ inline void store_up_to(int n, float* p, F32 a) {
   for (int i = 0; i < n; ++i) p[i] = lanes[i];
 }
 
-// Within 2 ulp. Exactly 1 at 0, and exactly 0 below -87.7, which masking relies on.
-inline F32 exp(F32 x) {
+// exp(x) = (1 + series * remainder) * power_of_two
+struct ExpParts {
+  F32 series, remainder, power_of_two;
+};
+
+inline ExpParts exp_parts(F32 x) {
   x = min(splat(88), max(splat(-88), x));
   const I32 exponent = round_to_int(x * splat(1.44269504f));
   const F32 n = to_float(exponent);
   // ln 2 in two parts, so that the remainder keeps its low bits.
   const F32 r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1};
   F32 series = splat(1.f / 5040);
   for (float coefficient : kTaylor) series = fma(series, r, splat(coefficient));
-  return series * as_float((exponent + splat_bits(127)) << 23);
+  return {series, r, as_float((exponent + splat_bits(127)) << 23)};
+}
+
+// Within 2 ulp. Exactly 1 at 0, and exactly 0 below -87.7, which masking relies on.
+inline F32 exp(F32 x) {
+  const ExpParts parts = exp_parts(x);
+  return fma(parts.series, parts.remainder, splat(1)) * parts.power_of_two;
+}
+
+// From exp(2x) - 1, which keeps its low bits near zero.
+inline F32 tanh(F32 x) {
+  const ExpParts parts = exp_parts(x + x);
+  const F32 grown = fma(parts.series * parts.remainder, parts.power_of_two, parts.power_of_two - splat(1));
+  return grown / (grown + splat(2));
 }
 
 // Memory that a tile requests while it computes: arithmetic hides loads only if they start early.

@@ -62,30 +62,6 @@ void route(const Kernels& kernels, const Routing& routing, const float* logits, 
   }
 }
 
-// out = activation(gate) * up
-using Gating = void (*)(const Kernels&, const float* gate, const float* up, int n, float* out);
-
-void gate_by_silu(const Kernels& kernels, const float* gate, const float* up, int n, float* out) {
-  kernels.swiglu(gate, up, n, out);
-}
-
-void gate_by_gelu(const Kernels& kernels, const float* gate, const float* up, int n, float* out) {
-  for (int i = 0; i < n; ++i) out[i] = gelu_logit(gate[i]);
-  kernels.sigmoid_gate(out, gate, n, out);
-  for (int i = 0; i < n; ++i) out[i] *= up[i];
-}
-
-void gate_clamped(const Kernels& kernels, const float* gate, const float* up, int n, float* out) {
-  constexpr float kLimit = 7, kSharpness = 1.702f;
-  float logits[kMaxStrip];
-  for (int i = 0; i < n; ++i) {
-    const float limited = std::min(gate[i], kLimit);
-    logits[i] = kSharpness * limited;
-    out[i] = limited * (std::clamp(up[i], -kLimit, kLimit) + 1);
-  }
-  kernels.sigmoid_gate(logits, out, n, out);
-}
-
 const float* bias_from(const Projection& projection, int column) {
   return projection.bias.empty() ? nullptr : projection.bias.data() + column;
 }
@@ -156,7 +132,7 @@ class Experts : public Operation {
       project(experts_[run.expert].gate, gate_x, gate);
       project(experts_[run.expert].up, up_x, up);
       for (int i = 0; i < run.count; ++i)
-        gating_(frame.kernels, gate + i * width, up + i * width, n, hidden + size_t(run.first + i) * inner + column);
+        gating_(gate + i * width, up + i * width, n, hidden + size_t(run.first + i) * inner + column);
     });
     for_each_pair([&](int, int place) {
       any.down.matrix->format().prepare_row(hidden + size_t(place) * inner, inner, down_x, place);
@@ -202,9 +178,6 @@ class Experts : public Operation {
 
 Value experts(Program& program, Value x, Value router_logits, std::vector<Expert> experts, Routing routing,
               std::string_view activation, std::optional<Value> residual) {
-  const std::map<std::string_view, Gating> gatings{
-      {"silu", gate_by_silu}, {"gelu_tanh", gate_by_gelu}, {"clamped", gate_clamped}};
-  require(gatings.contains(activation), "experts cannot have that activation");
   const int count = router_logits.width;
   require(count <= kMaxExperts && !experts.empty() && experts.size() <= size_t(count) &&
               (routing.bias.empty() || routing.bias.size() == size_t(count)) &&
@@ -232,7 +205,7 @@ Value experts(Program& program, Value x, Value router_logits, std::vector<Expert
                 fits(expert.down, experts[0].down, width, inner),
             "the experts differ in shape or kind");
   const Value out = program.new_value(width, x.row_set);
-  const Gating gating = gatings.at(activation);
+  const Gating gating = gating_named(program.kernels(), activation);
   program.append(std::make_unique<Experts>(std::move(experts), std::move(routing), gating), std::move(inputs), {out});
   return out;
 }

@@ -1,7 +1,6 @@
 // The operations that a program can record. Each checks its shapes here, so replay need not.
 #pragma once
 
-#include <numbers>
 #include <optional>
 #include <string_view>
 
@@ -13,10 +12,8 @@ namespace forerun::ops {
 // Rows in one task of a product: its sums take at most 32 KiB, and its quantised rows fit in L2 at common widths.
 inline constexpr int kTaskRows = 128;
 
-// GELU in its tanh form is x * sigmoid of this, since (1 + tanh(u)) / 2 is sigmoid(2u).
-inline float gelu_logit(float x) {
-  return 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float> * (x + 0.044715f * x * x * x);
-}
+// The kinds are those of Gating in backends/graph.py.
+Gating gating_named(const Kernels&, std::string_view kind);
 
 // As Routing in backends/graph.py.
 struct Routing {
@@ -87,15 +84,15 @@ Value logits(Program&, Value x, std::shared_ptr<const Matrix> table);
 // Each head of x times a matrix of its own.
 Value project_heads(Program&, Value x, std::vector<std::shared_ptr<const Matrix>> matrices);
 
-// silu(gate(x)) * up(x)
-Value swiglu(Program&, Value x, Projection gate, Projection up);
+// activation(gate(x)) * up(x)
+Value glu(Program&, Value x, Projection gate, Projection up, std::string_view activation);
 
 // residual + what experts() in backends/graph.py says.
 Value experts(Program&, Value x, Value router_logits, std::vector<Expert>, Routing, std::string_view activation,
               std::optional<Value> residual);
 
-// x * silu(gate), or x * sigmoid(gate). A sigmoid's gate may have one column for the whole row.
-Value gate(Program&, Value x, Value gate, bool silu);
+// x * activation(gate). The gate may have one column for the whole row.
+Value gate(Program&, Value x, Value gate, std::string_view activation);
 
 // Cuts each run of sum(widths) columns into parts of these widths, and collects the like parts.
 std::vector<Value> split(Program&, Value x, std::vector<int> widths);

@@ -159,8 +159,9 @@ class ProjectHeads : public Operation {
   std::vector<std::shared_ptr<const Matrix>> matrices_;
 };
 
-struct SwiGlu : Product {
-  using Product::Product;
+struct Glu : Product {
+  Glu(const Value& x, std::vector<Projection> projections, Gating kind)
+      : Product(x, std::move(projections)), gating(kind) {}
 
   void run(const Frame& frame) const override {
     const Value& out = results[0];
@@ -173,10 +174,12 @@ struct SwiGlu : Product {
           frame.kernels.store_strip(sums[i], task.rows, n, offsets, nullptr, sums[i], strip_width());
       }
       for (int row = 0; row < task.rows; ++row)
-        frame.kernels.swiglu(sums[0] + row * strip_width(), sums[1] + row * strip_width(), n,
-                             frame.row(out, task.first_row + row) + column);
+        gating(sums[0] + row * strip_width(), sums[1] + row * strip_width(), n,
+               frame.row(out, task.first_row + row) + column);
     });
   }
+
+  Gating gating;
 };
 
 }  // namespace
@@ -212,10 +215,11 @@ Value project_heads(Program& program, Value x, std::vector<std::shared_ptr<const
   return out;
 }
 
-Value swiglu(Program& program, Value x, Projection gate, Projection up) {
+Value glu(Program& program, Value x, Projection gate, Projection up, std::string_view activation) {
   require(gate.matrix->channels() == up.matrix->channels(), "gate and up differ in width");
   const Value out = program.new_value(gate.matrix->channels(), x.row_set);
-  program.append(std::make_unique<SwiGlu>(x, std::vector{std::move(gate), std::move(up)}), {x}, {out});
+  const Gating gating = gating_named(program.kernels(), activation);
+  program.append(std::make_unique<Glu>(x, std::vector{std::move(gate), std::move(up)}, gating), {x}, {out});
   return out;
 }
 

@@ -1,7 +1,6 @@
 // Operations that treat each row alone.
 #include <cmath>
 #include <functional>
-#include <numbers>
 #include <numeric>
 
 #include "ops/ops.h"
@@ -31,10 +30,16 @@ Value map_floats(Program& program, Value x, Function function) {
   });
 }
 
-// Records value * sigmoid(function(value)) for each float.
-template <class Function>
-Value gate_itself(Program& program, Value x, Function function) {
-  return gate(program, x, map_floats(program, x, function), false);
+// Records kernel(floats, how many, results), for pieces of the value. One row of logits is worth several tasks.
+template <class Kernel>
+Value map_pieces(Program& program, Value x, Kernel kernel) {
+  return record(program, {x}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
+    const size_t floats = size_t(frame.rows(out)) * x.width;
+    frame.pool.run(int((floats + kFloatsPerTask - 1) / kFloatsPerTask), [&](int task, int) {
+      const size_t first = size_t(task) * kFloatsPerTask;
+      kernel(frame.row(x, 0) + first, int(std::min<size_t>(kFloatsPerTask, floats - first)), frame.row(out, 0) + first);
+    });
+  });
 }
 
 // Calls body(row, segment, index in the segment) for each row of the step.
@@ -98,11 +103,7 @@ Value layer_norm(Program& program, Value x, std::vector<float> weight, std::vect
   require(weight.size() == size_t(x.width) && bias.size() == weight.size(), "the norm does not fit the row");
   return record(program, {x}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
     frame.for_each_row(out, [&](int row) {
-      float *values = frame.row(x, row), *result = frame.row(out, row);
-      const float mean = float(std::accumulate(values, values + x.width, 0.0) / x.width);
-      for (int i = 0; i < x.width; ++i) result[i] = values[i] - mean;
-      frame.kernels.rms_norm(result, weight.data(), x.width, epsilon, result);
-      for (int i = 0; i < x.width; ++i) result[i] += bias[i];
+      frame.kernels.layer_norm(frame.row(x, row), weight.data(), bias.data(), x.width, epsilon, frame.row(out, row));
     });
   });
 }
@@ -138,24 +139,31 @@ Value scale(Program& program, Value x, float factor) {
 
 Value cap(Program& program, Value x, float limit) {
   require(limit > 0, "a cap must be positive");
-  return map_floats(program, x,
-                    [=](float value) { return value == -INFINITY ? value : limit * std::tanh(value / limit); });
+  const auto kernel = program.kernels().cap;
+  return map_pieces(program, x, [=](const float* values, int n, float* out) { kernel(values, n, limit, out); });
 }
 
 Value activate(Program& program, Value x, std::string_view kind) {
-  using std::numbers::sqrt2_v;
-  if (kind == "silu") return gate_itself(program, x, [](float value) { return value; });
-  if (kind == "gelu_tanh") return gate_itself(program, x, [](float value) { return gelu_logit(value); });
-  if (kind == "gelu")
-    return map_floats(program, x, [](float value) { return value / 2 * (1 + std::erf(value / sqrt2_v<float>)); });
+  if (kind == "silu") return map_pieces(program, x, program.kernels().silu);
+  if (kind == "gelu") return map_pieces(program, x, program.kernels().gelu);
+  if (kind == "gelu_tanh") return map_pieces(program, x, program.kernels().gelu_tanh);
   if (kind == "sigmoid") return map_floats(program, x, [](float value) { return 1 / (1 + std::exp(-value)); });
   if (kind == "relu") return map_floats(program, x, [](float value) { return std::max(value, 0.f); });
   require(kind == "relu2", "there is no such activation");
   return map_floats(program, x, [](float value) { return value * std::max(value, 0.f); });
 }
 
-Value gate(Program& program, Value x, Value gate, bool silu) {
-  require(gate.row_set == x.row_set && (gate.width == x.width || (gate.width == 1 && !silu)), "the gate does not fit");
+Gating gating_named(const Kernels& kernels, std::string_view kind) {
+  if (kind == "silu") return kernels.silu_gate;
+  if (kind == "gelu_tanh") return kernels.gelu_tanh_gate;
+  if (kind == "sigmoid") return kernels.sigmoid_gate;
+  require(kind == "clamped", "there is no such gate");
+  return kernels.clamped_gate;
+}
+
+Value gate(Program& program, Value x, Value gate, std::string_view activation) {
+  require(gate.row_set == x.row_set && (gate.width == x.width || gate.width == 1), "the gate does not fit");
+  const Gating gating = gating_named(program.kernels(), activation);
   return record(program, {x, gate}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
     frame.for_each_row(out, [&](int row) {
       const float* gates = frame.row(gate, row);
@@ -164,7 +172,7 @@ Value gate(Program& program, Value x, Value gate, bool silu) {
         std::fill_n(result, x.width, float(gates[0]));
         gates = result;
       }
-      (silu ? frame.kernels.swiglu : frame.kernels.sigmoid_gate)(gates, frame.row(x, row), x.width, result);
+      gating(gates, frame.row(x, row), x.width, result);
     });
   });
 }

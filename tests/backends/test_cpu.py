@@ -94,6 +94,6 @@ def test_a_profile_names_the_operations_since_the_last_one(tiny):
     program = llm._engine.model.backbone.program
     assert program.take_profile() == {}
     llm.logits(random_ids(8))
-    kinds = {"Attention", "Logits", "Project", "Rowwise", "SwiGlu"}
+    kinds = {"Attention", "Logits", "Project", "Rowwise", "Glu"}
     assert {kind for kind, seconds in program.take_profile().items() if seconds > 0} >= kinds
     assert not any(program.take_profile().values())

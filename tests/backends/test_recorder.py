@@ -59,7 +59,7 @@ def attended(q, k, v, window=0):
     return (0.3 * q @ k.T).masked_fill(~visible, -torch.inf).softmax(1) @ v
 
 
-STEPS = ["linear", "residual", "swiglu", "add", "multiply", "scale", "cap", "column", "experts", "attend", "borrow"]
+STEPS = ["linear", "residual", "swiglu", "geglu", "add", "multiply", "scale", "cap", "column", "experts", "attend", "borrow"]
 
 
 @settings(max_examples=120)
@@ -99,6 +99,7 @@ def test_any_graph_gives_what_its_operations_do_one_by_one(tensor, data, device)
                 "linear": (p, c),
                 "residual": (y + p, b + c),
                 "swiglu": (graph.silu(p) * up, functional.silu(c) * u),
+                "geglu": (graph.activate(p, "gelu_tanh") * up, ACTIVATIONS["gelu_tanh"](c) * u),
                 "add": (x + y, a + b),
                 "multiply": (x * y, a * b),
                 "scale": (0.7 * x, 0.7 * a),
@@ -121,6 +122,13 @@ def test_a_cap_leaves_a_logit_that_was_left_out(tensor, device):
     np.testing.assert_allclose(capped, [-np.inf, -30, 30 * np.tanh(0.5 / 30), 30], rtol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh"])
+def test_activations_are_exact_to_rounding_over_their_whole_range(tensor, kind):
+    table = tensor(1, 40001, values=np.linspace(-20, 20, 40001))
+    [found] = run(Recording({"out": graph.activate(graph.embed(table), kind)}), "cpu", {"out": 1}, rows=1)["out"]
+    np.testing.assert_allclose(found, ACTIVATIONS[kind](values(table).double())[0], rtol=3e-7, atol=4e-7)
+
+
 @pytest.mark.parametrize("variant", ["llama", "qwen3_5_moe", "glm4_moe", "deepseek_v3"])
 def test_no_sum_product_or_activation_of_a_layer_is_left_unfused(tiny, variant):
     operations = Counter(each.operation for each in ModelSpec.open(tiny(variant), None).backbone.instructions)
@@ -135,6 +143,6 @@ def test_the_last_layer_computes_only_keys_and_values_for_all_rows(tiny):
             selected |= set(each.results)
         elif each.operation == "linears":
             on_all_rows.append([layer.weight.name.split(".")[-2] for layer in each.arguments["layers"]])
-        elif each.operation in ("swiglu", "logits"):
+        elif each.operation in ("glu", "logits"):
             on_all_rows.append(each.operation)
-    assert on_all_rows == [["q_proj", "k_proj", "v_proj"], "swiglu", ["k_proj", "v_proj"]]
+    assert on_all_rows == [["q_proj", "k_proj", "v_proj"], "glu", ["k_proj", "v_proj"]]

@@ -105,9 +105,12 @@ std::vector<float> run_layer(const Kernels& kernels, const FormatKernels& format
       program, ops::convolve(program, qkv[0], std::vector(3 * kWidth, 0.3f), std::vector(kWidth, 0.1f), false),
       gates[0], {2, 32, std::vector(4, -0.1f), std::vector(4, 0.5f), std::vector(4, 0.7f)});
   const Value mixed =
-      ops::gate(program, attended, ops::concat(program, {latent, ops::add(program, recalled, scanned)}, 4), false);
+      ops::gate(program, attended, ops::concat(program, {latent, ops::add(program, recalled, scanned)}, 4), "sigmoid");
   const ops::Projection gate = weights(83);
-  const Value out = ops::swiglu(program, ops::select(program, mixed, 1), gate, weights(83));
+  Value out = ops::glu(program, ops::select(program, mixed, 1), gate, weights(83), "silu");
+  out = ops::layer_norm(program, out, std::vector(83, 1.5f), std::vector(83, 0.1f), 1e-5f);
+  for (const char* kind : {"gelu_tanh", "clamped"}) out = ops::gate(program, out, out, kind);
+  out = ops::cap(program, ops::activate(program, out, "gelu"), 30);
   program.add_output(out);
   program.finish({5, 5}, 1);
 

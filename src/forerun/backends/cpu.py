@@ -91,8 +91,8 @@ class _NativeOps:
     def linear_by_head(self, x: Value, weights: Tensor) -> Value:
         return self._program.project_heads(x, [self._matrix(matrix) for matrix in weights.unstacked()])
 
-    def swiglu(self, x: Value, gate: Linear, up: Linear) -> Value:
-        return self._program.swiglu(x, self._projection(gate), self._projection(up))
+    def glu(self, x: Value, gate: Linear, up: Linear, activation: Gating) -> Value:
+        return self._program.glu(x, self._projection(gate), self._projection(up), activation)
 
     def experts(
         self,
@@ -122,8 +122,8 @@ class _NativeOps:
         ]
         return self._program.experts(x, router_logits, packed, rule, activation, residual)
 
-    def gate(self, x: Value, gate: Value, silu: bool) -> Value:
-        return self._program.gate(x, gate, silu)
+    def gate(self, x: Value, gate: Value, activation: Gating) -> Value:
+        return self._program.gate(x, gate, activation)
 
     def split(self, x: Value, widths: Sequence[int]) -> Sequence[Value]:
         return self._program.split(x, widths)

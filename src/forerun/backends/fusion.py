@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import get_args
 
-from forerun.backends.graph import Rows, in_order
+from forerun.backends.graph import Gating, Rows, in_order
 
 # These can add a residual as they store their results. It is one more input, after so many.
 _INPUTS_BEFORE_RESIDUAL = {"linear": 1, "experts": 2}
@@ -59,11 +60,12 @@ class _Fuser:
                 continue
             [gate] = activated.inputs
             kind = activated.arguments["kind"]
-            if kind == "silu" and gate.width == x.width and self._are_projections_of_one_input(gate, x):
+            if kind not in get_args(Gating):
+                continue
+            if gate.width == x.width and self._are_projections_of_one_input(gate, x):
                 layers = {"gate": gate.arguments["layer"], "up": x.arguments["layer"]}
-                return replace(node, operation="swiglu", inputs=x.inputs, arguments=layers)
-            if kind == "sigmoid" or (kind == "silu" and gate.width == x.width):
-                return replace(node, operation="gate", inputs=(x, gate), arguments={"silu": kind == "silu"})
+                return replace(node, operation="glu", inputs=x.inputs, arguments=layers | {"activation": kind})
+            return replace(node, operation="gate", inputs=(x, gate), arguments={"activation": kind})
         return node
 
     def _are_projections_of_one_input(self, first: Rows, second: Rows) -> bool:

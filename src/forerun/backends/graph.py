@@ -14,9 +14,9 @@ from forerun.checkpoint.types import Floats
 
 # "gelu" is the exact form, with erf, and "relu2" is the square of ReLU.
 Activation: TypeAlias = Literal["silu", "sigmoid", "gelu", "gelu_tanh", "relu", "relu2"]
-# Of an expert: that activation of its gate, times its up. "clamped" is gpt-oss's: with g = min(gate, 7),
+# That activation of a gate, times an up. "clamped" is gpt-oss's: with g = min(gate, 7),
 # g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1).
-Gating: TypeAlias = Literal["silu", "gelu_tanh", "clamped"]
+Gating: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid", "clamped"]
 
 _serials = itertools.count()
 

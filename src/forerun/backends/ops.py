@@ -82,11 +82,11 @@ class Ops(Protocol[Value]):
 
     def linear_by_head(self, x: Value, weights: Tensor) -> Value: ...
 
-    def swiglu(self, x: Value, gate: Linear, up: Linear) -> Value:
-        """silu(gate(x)) * up(x)"""
+    def glu(self, x: Value, gate: Linear, up: Linear, activation: Gating) -> Value:
+        """activation(gate(x)) * up(x)"""
 
-    def gate(self, x: Value, gate: Value, silu: bool) -> Value:
-        """x * silu(gate), or x * sigmoid(gate). A sigmoid's gate may be one column for the whole row."""
+    def gate(self, x: Value, gate: Value, activation: Gating) -> Value:
+        """x * activation(gate). The gate may be one column for the whole row."""
 
     def experts(
         self,

@@ -178,7 +178,7 @@ def _matrix_bytes(instruction: Instruction, scored_tokens: int | None) -> float:
             tensors = [layer.weight]
         case "linears", {"layers": layers}:
             tensors = [layer.weight for layer in layers]
-        case "swiglu", {"gate": gate, "up": up}:
+        case "glu", {"gate": gate, "up": up}:
             tensors = [gate.weight, up.weight]
         case "linear_by_head", {"weights": weights}:
             tensors = [weights]

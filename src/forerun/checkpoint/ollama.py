@@ -49,7 +49,7 @@ def _manifests() -> dict[str, Path]:
 
 
 def _digests(manifest: Path) -> dict[str, str]:
-    """Of the layers, by their kind."""
+    """Of its layers and its config, by their kind."""
     content = read_json(manifest)
     layers = content.get("layers")
     parts = [*(layers if isinstance(layers, list) else []), content.get("config")]

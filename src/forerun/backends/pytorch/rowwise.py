@@ -102,8 +102,8 @@ class RowOps:
         heads = x.data.unflatten(1, (len(matrices), -1)).to(matrices.dtype)
         return replace(x, data=torch.einsum("rhi,hoi->rho", heads, matrices).flatten(1).float())
 
-    def swiglu(self, x: DeviceRows, gate: Linear, up: Linear) -> DeviceRows:
-        return replace(x, data=functional.silu(self._project(x, gate)) * self._project(x, up))
+    def glu(self, x: DeviceRows, gate: Linear, up: Linear, activation: Gating) -> DeviceRows:
+        return replace(x, data=_gated(self._project(x, gate), self._project(x, up), activation))
 
     def experts(
         self,
@@ -163,8 +163,8 @@ class RowOps:
             weights = weights * self._weights[routing.expert_scales][chosen]
         return chosen, routing.scale * weights
 
-    def gate(self, x: DeviceRows, gate: DeviceRows, silu: bool) -> DeviceRows:
-        return replace(x, data=x.data * (functional.silu(gate.data) if silu else gate.data.sigmoid()))
+    def gate(self, x: DeviceRows, gate: DeviceRows, activation: Gating) -> DeviceRows:
+        return replace(x, data=_gated(gate.data, x.data, activation))
 
     def split(self, x: DeviceRows, widths: Sequence[int]) -> Sequence[DeviceRows]:
         parts = x.data.unflatten(1, (-1, sum(widths))).split(list(widths), dim=2)
