@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from forerun.engine.results import Completion, Timings, TokenLogprobs
     from forerun.engine.stream import Stream
     from forerun.llm import LLM
+    from forerun.retrieval.reranker import Ranked
     from forerun.runner.caches import Caches, MtpCaches, MtpState
     from forerun.runner.model import BackboneOutput, Model, MtpStepOutput
     from forerun.speculation.protocol import Drafter, DraftRequest, Verification
@@ -47,6 +48,7 @@ __all__ = [
     "MtpStepOutput",
     "NotEnoughMemoryError",
     "Noul",
+    "Ranked",
     "Score",
     "Stream",
     "Timings",
@@ -67,6 +69,7 @@ _MODULE_OF = {
     "TokenLogprobs": "forerun.engine.results",
     "Stream": "forerun.engine.stream",
     "LLM": "forerun.llm",
+    "Ranked": "forerun.retrieval.reranker",
     "Caches": "forerun.runner.caches",
     "MtpCaches": "forerun.runner.caches",
     "MtpState": "forerun.runner.caches",

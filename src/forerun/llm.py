@@ -7,6 +7,7 @@ from typing import Self, TypeAlias, Unpack
 import numpy as np
 
 from forerun.backends.ops import Progress
+from forerun.checkpoint.setups import with_setup
 from forerun.checkpoint.types import Floats
 from forerun.checks import check_token_ids
 from forerun.decisions.answers import Decision
@@ -19,8 +20,10 @@ from forerun.engine.stream import Stream
 from forerun.errors import ArgumentError, ForerunError, NotEnoughMemoryError
 from forerun.loading.loader import load
 from forerun.loading.runtime import Runtime
-from forerun.options import CallOptions, ChatOptions, DecisionOptions, ModelOptions
-from forerun.options.params import DecisionParams, ModelParams
+from forerun.options import CallOptions, ChatOptions, DecisionOptions, EmbeddingOptions, ModelOptions, RerankOptions
+from forerun.options.params import DecisionParams, EmbeddingParams, ModelParams, RerankParams
+from forerun.retrieval.embedder import listed_texts
+from forerun.retrieval.reranker import Ranked
 from forerun.runner.model import Model
 from forerun.system import format_bytes
 from forerun.text.chat import Message
@@ -31,12 +34,12 @@ Prompt: TypeAlias = str | Sequence[int]
 class LLM:
     """A loaded model. Threads may share it: their calls are batched, and each gets what it would alone.
 
-    `model` is a GGUF file, a Hugging Face folder, "org/repo" or "org/repo:Q4_K_M". The options are
-    those of `forerun.options.ModelOptions`, and for each call those of `CallOptions`.
+    `model` is a GGUF file, a Hugging Face folder, "org/repo", "org/repo:Q4_K_M" or a set-up's name. The options
+    are those of `forerun.options.ModelOptions`, and for each call those of `CallOptions`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[ModelOptions]) -> None:
-        runtime = load(model, ModelParams.of(options))
+        runtime = load(model, ModelParams.of(with_setup(model, options)))
         self._open: Runtime | None = runtime
         # These outlast close().
         self._ctx_size = runtime.ctx_size
@@ -51,6 +54,8 @@ class LLM:
     @property
     def model(self) -> Model:
         """Single passes of the backbone and of its MTP head."""
+        if refusal := self._engine.model.spec.why_no_text:
+            raise ArgumentError(refusal)
         return Model(self._engine.model, self._engine.call)
 
     def generate(self, prompt: Prompt, **options: Unpack[CallOptions]) -> Completion:
@@ -117,6 +122,24 @@ class LLM:
     def score_spans(self, token_ids: Sequence[int], span_tags: Sequence[int]) -> Floats:
         """Clef's raw score for each option. Tags 1 to 3 mark a noul, choice or score question, and 4 its options."""
         return self._runtime.decider.score_spans(self._runtime.builder.token_ids(token_ids), span_tags)
+
+    def embed(self, texts: str | Iterable[str], **options: Unpack[EmbeddingOptions]) -> Floats:
+        """float32 [texts, dimensions], or one vector for one text. Each gets what it would alone."""
+        if isinstance(texts, str):
+            return np.asarray(self.embed([texts], **options)[0])
+        embedder, params = self._runtime.retriever.embedder, EmbeddingParams.of(options)
+        requests = embedder.prepare(listed_texts(texts, "texts"), params)
+        self._engine.run(requests)
+        return embedder.vectors(requests, params)
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]) -> list[Ranked]:
+        """The `index` and `relevance_score` of each document, the best first."""
+        if not isinstance(query, str):
+            raise ArgumentError(f"The query must be text, not {type(query).__name__}.")
+        reranker, params = self._runtime.retriever.reranker, RerankParams.of(options)
+        requests = reranker.prepare(query, listed_texts(documents, "documents"), params)
+        self._engine.run(requests)
+        return reranker.ranking(requests, params)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that generate() would feed for this text."""

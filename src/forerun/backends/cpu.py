@@ -263,16 +263,20 @@ class CpuProgram:
 class CpuBackend:
     """Its programs, such as a target's and a drafter's, take turns on one thread pool and share their matrices."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, pool: _native.ThreadPool | None = None) -> None:
         self._isa = instruction_set()
         try:
-            self._pool = _native.ThreadPool(threads)
+            self._pool = pool or _native.ThreadPool(threads)
         except RuntimeError as error:
             raise ArgumentError(f"Cannot start {threads} threads ({error}). Set threads (-t) lower.") from None
+        self._threads = threads
         self.packer = Packer(self._isa, threads)
         self.packed_copies: PackedCopies | None = None  # if set, matrices are mapped from them
         self.arithmetic = self._isa
         self.description = f"{self._isa} kernels, {threads} thread{'s' * (threads > 1)}"
+
+    def sibling(self) -> "CpuBackend":
+        return CpuBackend(self._threads, self._pool)
 
     def held_bytes(self, tensor: Tensor) -> int:
         return tensor.nbytes

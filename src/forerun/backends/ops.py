@@ -192,6 +192,9 @@ class Backend(Protocol):
     def arithmetic(self) -> str:
         """Back ends that agree in this compute the same bits."""
 
+    def sibling(self) -> "Backend":
+        """For another model. It has the same threads, and holds none of this one's weights."""
+
     def held_bytes(self, tensor: Tensor) -> int: ...
 
     def free_memory(self) -> int | None:

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from forerun.checkpoint.mtp import StoredHead
 from forerun.checkpoint.ollama import Modelfile
+from forerun.checkpoint.pipeline import Pipeline
+from forerun.checkpoint.setups import Setup
 from forerun.checkpoint.tensor import Tensor
 
 
@@ -23,11 +25,17 @@ class Checkpoint:
     gguf_metadata: dict[str, Any] | None = None
     modelfile: Modelfile = field(default_factory=Modelfile)  # empty unless Ollama holds the model
     stored_names: frozenset[str] = frozenset()  # of a folder's tensors, which show who converted it
+    pipeline: Pipeline | None = None  # of an embedding or reranking model
+    setup: Setup | None = None  # if it was opened by the name of one
 
     @property
     def is_only_a_head(self) -> bool:
         has_layers = any(name.startswith("model.layers.") for name in self.tensors)
         return not has_layers and (bool(self.head.tensors) or self.head.unusable)
+
+    @property
+    def generates(self) -> bool:
+        return self.pipeline is None or self.pipeline.generates
 
     def renamed(self, spellings: Mapping[str, str]) -> Self:
         """Replaces these parts of the tensors' names, one after another."""

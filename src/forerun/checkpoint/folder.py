@@ -13,6 +13,7 @@ from forerun.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_as
 from forerun.checkpoint.fp8 import join_fp8_scales
 from forerun.checkpoint.mlx import check_mlx_settings, join_mlx_scales
 from forerun.checkpoint.mxfp4 import join_mxfp4_scales
+from forerun.checkpoint.pipeline import Pipeline, folder_settings, pipeline_of_folder, take_dense
 from forerun.checkpoint.rotation import MANIFEST_NAME, refuse_rotation, rotated_weights
 from forerun.checkpoint.safetensors_file import head_file_name, read_safetensors, read_shards
 from forerun.checkpoint.tensor import Tensor
@@ -92,6 +93,20 @@ def read_config(name: str, folder: Path) -> dict[str, Any]:
     return config
 
 
+def _pipeline(folder: Path, config: Mapping[str, Any], stored: dict[str, Tensor]) -> Pipeline | None:
+    """Removes its layers from the tensors."""
+    if scorer := take_dense(stored, "score"):
+        return Pipeline(folder_settings(folder, config), scorer, ranks=True).with_settings(pooling="lasttoken")
+    generates = "model.embed_tokens.weight" in stored
+    try:
+        pipeline = pipeline_of_folder(folder, config)
+    except ModelError:
+        if generates:
+            return None
+        raise
+    return pipeline and replace(pipeline, generates=generates)
+
+
 def open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
     has_config = (folder / "config.json").exists()
     if (folder / ADAPTER_CONFIG).exists() and (not has_config or files == [ADAPTER_WEIGHTS]):
@@ -108,6 +123,11 @@ def open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
     ):
         stored |= _prefixed(read_safetensors(folder / head_file))
     stored = {key: tensor for key, tensor in stored.items() if not NOT_TEXT.match(key)}
+    pipeline = _pipeline(folder, config, stored)
+    if pipeline and "embed_tokens.weight" in stored:  # a decoder that was saved without its head
+        stored = {f"model.{key}": tensor for key, tensor in stored.items()}
+    if pipeline and not pipeline.generates:
+        config["tie_word_embeddings"] = True
 
     config["num_hidden_layers"] = layers = mtp.backbone_layers(stored, config.get("num_hidden_layers"))
     backbone, head = mtp.separate_head(stored, layers, any(config.get(key) for key in _DECLARED_HEAD))
@@ -121,4 +141,6 @@ def open_folder(name: str, folder: Path, files: list[str]) -> Checkpoint:
     except ModelError as error:
         head = mtp.unusable_head(str(error))
     generation = read_json(folder / "generation_config.json")
-    return Checkpoint(name, folder, config, generation, tensors, head, stored_names=frozenset(stored))
+    return Checkpoint(
+        name, folder, config, generation, tensors, head, stored_names=frozenset(stored), pipeline=pipeline
+    )

@@ -15,6 +15,7 @@ from forerun.checkpoint.files import adapter_as_model
 from forerun.checkpoint.gguf_file import read_gguf
 from forerun.checkpoint.gguf_layout import Config, GgufLayout
 from forerun.checkpoint.gguf_settings import OTHER_SAMPLING, SAMPLING, config_from_metadata
+from forerun.checkpoint.pipeline import GGUF_KEYS, pipeline_of_gguf
 from forerun.checkpoint.rotation import refuse_rotation
 from forerun.checkpoint.tensor import Tensor
 from forerun.errors import ModelError
@@ -88,10 +89,14 @@ def open_gguf(name: str, path: Path, layouts: Mapping[str, GgufLayout]) -> Check
     refuse_rotation(metadata, str(path))
     if layout := layouts.get(architecture):
         metadata = layout.from_ollama(metadata)
-        config = config_from_metadata(metadata, layout, str(path), stored)
+        pipeline = pipeline_of_gguf(metadata, stored, path)
+        of_pipeline = {f"{architecture}.{key}" for key in GGUF_KEYS}
+        settings = {key: value for key, value in metadata.items() if key not in of_pipeline}
+        config = config_from_metadata(settings, layout, str(path), stored)
     else:  # for the model to refuse by name
         layout = GgufLayout(architecture, architecture)
         config = {"model_type": architecture}
+        pipeline = None
     tensors = in_our_layout(stored, layout, config)
     # GGUF says these with its tensors.
     if embedding := tensors.get("model.embed_tokens.weight"):
@@ -110,4 +115,5 @@ def open_gguf(name: str, path: Path, layouts: Mapping[str, GgufLayout]) -> Check
     layers = config.get("num_hidden_layers")
     backbone, head = mtp.separate_head(unstack_experts(tensors), layers, bool(config.get("num_nextn_predict_layers")))
     generation = _generation_config(metadata)
-    return Checkpoint(name, path, config, generation, backbone, _head(head, backbone, layers), metadata)
+    head = _head(head, backbone, layers)
+    return Checkpoint(name, path, config, generation, backbone, head, metadata, pipeline=pipeline)

@@ -37,7 +37,7 @@ def _write(
     on_progress: Callable[[int, int], None],
 ) -> None:
     for key, value in metadata.items():
-        if isinstance(value, np.ndarray | list):
+        if isinstance(value, np.ndarray | list | bytes):
             writer.add_array(key, value.tolist() if isinstance(value, np.ndarray) else value)
         else:
             writer.add_key_value(key, value, _SCALAR_TYPES[type(value)])

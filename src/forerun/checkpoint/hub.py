@@ -5,13 +5,15 @@ import errno
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from forerun.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_as_model, read_json
 from forerun.checkpoint.folder import read_config
 from forerun.checkpoint.gguf_file import part_names
+from forerun.checkpoint.pipeline import MODULES_FILE, SETTINGS_FILES, read_modules
 from forerun.checkpoint.rotation import MANIFEST_NAME
 from forerun.checkpoint.safetensors_file import INDEX_NAME, JOINT_HEAD_FILES, head_file_name, shard_names
 from forerun.errors import ForerunWarning, ModelError
@@ -42,7 +44,20 @@ _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "tokenizer.json",
     INDEX_NAME,
+    MODULES_FILE,
+    *SETTINGS_FILES,
 )
+_may_download = ContextVar("may_download", default=True)
+
+
+@contextlib.contextmanager
+def cache_only() -> Iterator[None]:
+    """In this block, this thread never asks the hub."""
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
 
 
 def gguf_models(files: list[str]) -> list[str]:
@@ -118,9 +133,19 @@ def _receipt(folder: Path) -> Path:
     return folder.parents[1] / ".forerun-complete-v1" / folder.name
 
 
+def _module_files(folder: Path) -> tuple[str, ...]:
+    """Those that a sentence-transformers model keeps in subfolders."""
+    names = {"Pooling": ["config.json"], "Dense": ["config.json", "model.safetensors"]}
+    return tuple(f"{module.path}/{name}" for module in read_modules(folder) for name in names.get(module.kind, ()))
+
+
 def _lacking(folder: Path) -> list[str]:
     """Small files that another program may have left on the hub. Replies would be wrong without them."""
     if _receipt(folder).exists() or _is_draft_head(folder):
+        return []
+    if (folder / MODULES_FILE).exists():
+        return [name for name in _module_files(folder) if not (folder / name).exists()]
+    if "ForSequenceClassification" in str(read_json(folder / "config.json").get("architectures")):
         return []
     lacking = [name for name in ("generation_config.json", "tokenizer_config.json") if not (folder / name).exists()]
     has_template = any(folder.glob("chat_template.*")) or read_json(folder / "tokenizer_config.json").get(
@@ -144,9 +169,20 @@ def _whole_model(folder: Path, tag: str | None, any_gguf: bool) -> Path | None:
     return folder / name if name and set(part_names(name)) <= set(files) else None
 
 
-def _cached(repo: str, tag: str | None, *, any_gguf: bool = False) -> Path | None:
+def cached_model(repo: str, tag: str | None, *, any_gguf: bool = False) -> Path | None:
     """The model, if an earlier download left all of its weights."""
     return next((path for folder in _snapshots(repo) if (path := _whole_model(folder, tag, any_gguf))), None)
+
+
+def cached_tags(repo: str) -> list[str | None]:
+    """For each whole model of it in the cache, the shortest tag that names it. A folder's is None."""
+    folder = cached_model(repo, None)
+    tags: list[str | None] = [None] if folder and folder.is_dir() else []
+    for name in gguf_models([name for snapshot in _snapshots(repo) for name in _files_in(snapshot)]):
+        if path := cached_model(repo, name):
+            short = [tag.upper() for tag in _QUANTISATION.findall(name.lower())[-1:]]
+            tags.append(next((tag for tag in short if cached_model(repo, tag) == path), name))
+    return tags
 
 
 def _download(repo: str, tag: str | None, check_config: ConfigCheck | None, commit: str | None = None) -> Path:
@@ -178,6 +214,7 @@ def _download(repo: str, tag: str | None, check_config: ConfigCheck | None, comm
         check_config(config, repo)
     # Weights come last, so that a folder which has them has everything.
     fetch_any(_SMALL_FILES + JOINT_HEAD_FILES)
+    fetch_any(_module_files(folder))
     with contextlib.suppress(OSError):  # without it, the hub is only asked again
         _receipt(folder).parent.mkdir(exist_ok=True)
         _receipt(folder).touch()
@@ -202,9 +239,9 @@ def _completed(repo: str, folder: Path) -> Path:
 
 
 def fetch_model(repo: str, tag: str | None, check_config: ConfigCheck | None = None) -> Path:
-    if cached := _cached(repo, tag):
+    if cached := cached_model(repo, tag):
         return _completed(repo, cached) if cached.is_dir() else cached
-    return _asking(repo, lambda: _download(repo, tag, check_config), lambda: _cached(repo, tag, any_gguf=True))
+    return _asking(repo, lambda: _download(repo, tag, check_config), lambda: cached_model(repo, tag, any_gguf=True))
 
 
 def fetch_head(repo: str, model: str) -> Path | None:
@@ -240,6 +277,10 @@ def _asking(repo: str, ask: Callable[[], _Found], fall_back: Callable[[], _Found
     """Says what went wrong with the hub, and what to do."""
     from huggingface_hub import errors
 
+    if not _may_download.get():
+        if found := fall_back():
+            return found
+        raise ModelError(f"{repo} is not downloaded. Run `forerun pull` for it.")
     try:
         return ask()
     except errors.GatedRepoError:

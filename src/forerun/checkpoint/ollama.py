@@ -109,3 +109,7 @@ def _find_manifest(wanted: str) -> tuple[str, Path]:
         f"No Ollama model can be read in {' or '.join(map(str, _stores()))}. "
         f"Run `ollama pull {name}`, or set OLLAMA_MODELS to the folder of its store."
     )
+
+
+def ollama_names() -> list[str]:
+    return [PREFIX + name for name in sorted(_manifests())]

@@ -45,6 +45,8 @@ _KEPT_AS_FLOATS = (
     ".shared_expert_gate.weight",
     ".conv1d.weight",
     "token_types.weight",
+    ".embed_types.weight",
+    ".embed_positions.weight",
     ".scorer_out.weight",
 )
 

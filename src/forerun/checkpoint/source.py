@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from forerun.checkpoint import ollama
 from forerun.checkpoint.checkpoint import Checkpoint
@@ -14,13 +15,25 @@ from forerun.checkpoint.gguf_layout import GgufLayout
 from forerun.checkpoint.gguf_model import open_gguf
 from forerun.checkpoint.hub import ConfigCheck, choose_head, fetch_head, fetch_model, gguf_models
 from forerun.checkpoint.safetensors_file import files_of_model, read_safetensors, shard_names
+from forerun.checkpoint.setups import find_setup
 from forerun.errors import ArgumentError, ModelError
+
+Model = TypeVar("Model")
 
 _HUB_NAME = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?/?")
 
 
 def parse_name(model: object) -> Path | tuple[str, str | None]:
     """An existing path, or a hub repository and its tag. Downloads nothing."""
+    return _parse_source(source_of(model))
+
+
+def source_of(model: Model) -> Model | str:
+    setup = find_setup(model)
+    return setup.source if setup else model
+
+
+def _parse_source(model: object) -> Path | tuple[str, str | None]:
     if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
         raise ArgumentError(f"The model must be a path or a hub name, not {model!r:.80}.")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
@@ -36,12 +49,14 @@ def parse_name(model: object) -> Path | tuple[str, str | None]:
         return match[1], match[2]
     raise ModelError(
         f"{name} does not exist. Give a GGUF file, a model folder, a hub name such as org/repo or "
-        "org/repo:Q4_K_M, or ollama:NAME."
+        "org/repo:Q4_K_M, ollama:NAME, or a name that `forerun list` shows."
     )
 
 
 def short_name(model: str | os.PathLike[str]) -> str:
     """For responses, which should not show a path."""
+    if setup := find_setup(model):
+        return setup.name
     found = parse_name(model)
     if not isinstance(found, Path) or str(model).startswith(ollama.PREFIX):
         return str(model)
@@ -61,13 +76,17 @@ def read_checkpoint(
     model: str | os.PathLike[str], layouts: Mapping[str, GgufLayout], check_config: ConfigCheck
 ) -> Checkpoint:
     """`layouts` are by GGUF architecture. `check_config` may refuse a model before its weights are fetched."""
-    found = parse_name(model)
-    path = found if isinstance(found, Path) else fetch_model(*found, check_config)
-    name = str(model)
-    checkpoint = _open(name, path, layouts)
-    if name.startswith(ollama.PREFIX) and path != Path(name):
-        return replace(checkpoint, modelfile=ollama.read_modelfile(name.removeprefix(ollama.PREFIX)))
+    path, source = locate(model, check_config), str(source_of(model))
+    checkpoint = replace(_open(str(model), path, layouts), setup=find_setup(model))
+    if source.startswith(ollama.PREFIX) and path != Path(source):
+        return replace(checkpoint, modelfile=ollama.read_modelfile(source.removeprefix(ollama.PREFIX)))
     return checkpoint
+
+
+def locate(model: str | os.PathLike[str], check_config: ConfigCheck) -> Path:
+    """Downloads it if it must."""
+    found = parse_name(model)
+    return found if isinstance(found, Path) else fetch_model(*found, check_config)
 
 
 def _open(name: str, path: Path, layouts: Mapping[str, GgufLayout]) -> Checkpoint:

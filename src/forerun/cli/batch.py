@@ -1,20 +1,22 @@
 """forerun batch"""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from forerun.cli.flags import PATH, RayCommand, encoding_flag, model_argument, ray_flag, with_options
+from forerun.cli.flags import PATH, RayCommand, encoding_flag, ray_flag, with_options
 from forerun.cli.input import with_constraints_read
+from forerun.cli.models import check_flags_for, params_of
 from forerun.cli.output import note, progress
 from forerun.cli.questions import read_questions
 from forerun.decisions.calibration import calibration_of
 from forerun.errors import ArgumentError
 from forerun.options import CallOptions, DecisionOptions
 from forerun.options.fields import subset
-from forerun.options.params import CONSTRAINTS, CallParams, DecisionParams, ModelParams, SamplingParams
+from forerun.options.params import CONSTRAINTS, CallParams, DecisionParams, ModelParams, PoolParams, SamplingParams
 from forerun.replies.answer import answer_rule
 
 _DEFAULTS = [*(SamplingParams.definitions().keys() - {"logprobs"}), *CONSTRAINTS]
@@ -22,27 +24,30 @@ _LOG_SECONDS = 30
 
 
 @click.command(cls=RayCommand)
-@model_argument
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...", help="With several, each line names its model.")
 @click.argument("source", metavar="IN.jsonl", type=PATH, help="Requests or prompts, one on each line.")
 @click.argument("out", metavar="OUT.jsonl", type=PATH, help="Results. If it exists, the batch goes on.")
 @click.option("--questions", type=PATH, help="A JSON file of questions, to decide on each row of a CSV or JSONL file.")
 @click.option("--id-column", help="Of those rows; by default custom_id or id.")
 @click.option("--state-column", help="What to decide on; by default all other columns.")
 @click.option("--raw", is_flag=True, help="Continue plain prompts, with no chat template.")
+@click.option("--embed", is_flag=True, help="Embed each line of a plain text.")
 @encoding_flag
 @click.option("--retry-failed", is_flag=True, help="Answer again the lines that failed, as under a larger -c.")
 @ray_flag
+@with_options(PoolParams, only=["max_memory"])
 @with_options(ModelParams)
 @with_options(CallParams, only=_DEFAULTS)
 @with_options(DecisionParams)
 def batch(
-    model: str,
+    models: Sequence[str],
     source: Path,
     out: Path,
     questions: Path | None,
     id_column: str | None,
     state_column: str | None,
     raw: bool,
+    embed: bool,
     encoding: str,
     retry_failed: bool,
     ray: str | None,
@@ -59,31 +64,37 @@ def batch(
     from forerun.jobs.batch.rows import read_rows
     from forerun.jobs.batch.run import BatchJob, answering_here
     from forerun.jobs.batch.settings import BatchParams
+    from forerun.service.catalog import Entry
 
     options = with_constraints_read(options)
     sampling = subset(CallOptions, {name: options[name] for name in _DEFAULTS})
     calibration = calibration_of(options.pop("calibration"))
     deciding = subset(DecisionOptions, options)
     answer_rule(CallParams.of(sampling))
-    reading: dict[str, object] = {"raw": raw, "id_column": id_column, "state_column": state_column}
+    reading: dict[str, object] = {"raw": raw, "embed": embed, "id_column": id_column, "state_column": state_column}
     reading["rotations"] = deciding.get("rotations")  # even at its default, it overrules a file of questions
-    params = BatchParams(ModelParams.among(options), sampling, DecisionParams.of(deciding), calibration, reading)
+    check_flags_for(models, options, on_ray=bool(ray))
+    loading, limits = ModelParams.among(options), PoolParams.among(options)
+    params = BatchParams(loading, sampling, DecisionParams.of(deciding), calibration, reading, limits)
     if source.exists() and not source.is_file():
         raise ArgumentError(f"{source} is not a plain file. A batch reads its input twice, so save it to one first.")
     if out.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         note(f"warning: {out} will hold JSON lines, whatever its name.")
+    if questions and len(set(models)) > 1:
+        raise ArgumentError("Rows cannot name a model. With --questions, give one.")
     if questions is None and (id_column or state_column):
         raise ArgumentError("--id-column and --state-column are for rows. Add --questions FILE.")
     if questions is None:
-        read = functools.partial(read_requests, source, sampling, deciding, raw, encoding)
+        read = functools.partial(read_requests, source, sampling, deciding, raw, encoding, embed)
     else:
         read = functools.partial(
             read_rows, source, read_questions(questions), deciding, id_column, state_column, encoding
         )
-    answering = functools.partial(answering_on_ray, ray) if ray else answering_here
-    job = BatchJob(model, params, source, read, retry_failed)
+    entries = [Entry.of(model, params_of(model, options)) for model in dict.fromkeys(models)]
+    answering = answering_on_ray(ray, entries[0], params) if ray else answering_here(entries, params)
+    job = BatchJob(entries, params, source, read, retry_failed)
     with progress("Answering", _LOG_SECONDS) as report:
-        totals = job.run(out, answering(model, params), report)
+        totals = job.run(out, answering, report)
 
     results = "1 result" if totals.requests == 1 else f"{totals.requests:,} results"
     earlier = f", {totals.earlier:,} from an earlier run" if totals.earlier else ""

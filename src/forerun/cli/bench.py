@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from forerun.cli.flags import PATH, POSITIVE, encoding_flag, json_flag, model_argument, with_options
+from forerun.cli.models import params_of
 from forerun.cli.output import progress
 from forerun.errors import ArgumentError
 from forerun.jobs.bench import bench as compare
@@ -88,7 +89,7 @@ def bench(
     for file in files:
         given += read_prompts(file, encoding)
     uncached = options | {"cache_ram": 0}  # or only the first type would read each prompt
-    runtime = load(model, ModelParams.among(uncached))
+    runtime = load(model, params_of(model, uncached))
     with progress("Comparing") as on_progress:
         report = compare(
             runtime, first_of_each_category(given or BUILT_IN, count), kinds, subset(CallOptions, options), on_progress

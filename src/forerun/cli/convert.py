@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from forerun.cli.flags import PATH, force_flag, model_argument, with_options
+from forerun.cli.models import params_of
 from forerun.cli.output import note, progress
 from forerun.jobs.convert import convert as convert_model
 from forerun.options.params import LoadParams
@@ -22,7 +23,7 @@ def convert(model: str, out: Path, force: bool, **options: Any) -> None:
 
     Example: forerun convert HuggingFaceTB/SmolLM2-360M-Instruct smollm2.gguf --quant q8_0
     """
-    params = LoadParams.of(options)
+    params = params_of(model, options)
     with progress("Converting") as report:
         convert_model(model, out, params.quant, lora=params.lora, overwrite=force, on_progress=report)
     note(f"Wrote {out} ({format_bytes(out.stat().st_size)}).")

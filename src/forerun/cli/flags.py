@@ -16,7 +16,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 PATH = click.Path(path_type=Path, readable=False)  # whatever opens it says what is wrong with it
 POSITIVE = click.IntRange(min=1)
 
-model_argument = click.argument("model", help="A GGUF file, a model folder, org/repo or org/repo:Q4_K_M.")
+model_argument = click.argument("model", help="A GGUF file, a model folder, org/repo, org/repo:Q4_K_M or a set-up.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 force_flag = click.option("--force", is_flag=True, help="Replace the file if it exists.")
 think_flag = click.option("--think/--no-think", default=None, help="Switch reasoning, if the model's template can.")

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from forerun.cli.flags import json_flag, model_argument, with_options
+from forerun.cli.models import params_of
 from forerun.jobs.describe import describe
 from forerun.options.params import LoadParams
 from forerun.system import format_bytes
@@ -21,7 +22,7 @@ def inspect(model: str, tensors: bool, as_json: bool, **options: Any) -> None:
 
     Example: forerun inspect HuggingFaceTB/SmolLM2-360M-Instruct --quant q4_0
     """
-    params = LoadParams.of(options)
+    params = params_of(model, options)
     facts = describe(model, params.quant, params.kv_type, params.ctx_size)
     if as_json:
         print(json.dumps(facts))

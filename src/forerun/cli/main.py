@@ -19,7 +19,11 @@ from forerun.errors import ForerunError, InternalError
 
 _LLAMA_CPP_FLAGS = {"-m", "--model", "-hf", "-p", "--prompt", "-ngl"}
 _DRAFT_DEVICE_FLAG = re.compile(r"-(td|tbd|ngld|ctkd|ctvd|devd)|--(spec-)?draft-(threads.*|ngl|device|type-[kv])")
-_COMMANDS = ("run", "serve", "decide", "batch", "bench", "train-head", "convert", "inspect", "perplexity", "packed")
+_COMMANDS = (
+    *("run", "serve", "decide", "batch"),
+    *("list", "pull", "rm", "ps"),
+    *("bench", "train-head", "convert", "inspect", "perplexity", "packed"),
+)
 
 
 class _Commands(click.Group):
@@ -32,8 +36,8 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             raise click.NoSuchCommand(cmd_name, possibilities=_COMMANDS, ctx=ctx)
         name = cmd_name.replace("-", "_")
-        command: click.Command = getattr(importlib.import_module(f"forerun.cli.{name}"), name)
-        return command
+        members = vars(importlib.import_module(f"forerun.cli.{name}")).values()
+        return next(member for member in members if isinstance(member, click.Command))
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,8 +1,8 @@
-"""Results go to standard output; everything in this file goes to standard error."""
+"""Progress and notes, which go to standard error, and tables, which are results."""
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -82,3 +82,9 @@ def summary(completion: "Completion", ctx_size: int) -> str:
     if completion.finish_reason == "cancelled":
         parts.append("stopped")
     return " | ".join(parts)
+
+
+def print_table(*rows: Sequence[str]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

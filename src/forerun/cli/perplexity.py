@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from forerun.cli.flags import PATH, POSITIVE, encoding_flag, json_flag, model_argument, with_options
+from forerun.cli.models import params_of
 from forerun.cli.output import note, progress
 from forerun.jobs.perplexity import measure_perplexity
 from forerun.loading.loader import load
-from forerun.options.params import CACHE_OPTIONS, LoadParams, ModelParams
+from forerun.options.params import CACHE_OPTIONS, LoadParams
 from forerun.textfile import read_text
 
 
@@ -31,7 +32,7 @@ def perplexity(
     Example: forerun perplexity smollm2.gguf wiki.test.raw --chunks 8
     """
     text = read_text(file, encoding)
-    runtime = load(model, ModelParams.of(options | {"ctx_size": ctx_size, "spec_type": "none"}))
+    runtime = load(model, params_of(model, options | {"ctx_size": ctx_size, "spec_type": "none"}))
     if runtime.kv_budget and runtime.kv_budget.capacity >= ctx_size - 1:
         note(f"warning: Chunks of {ctx_size} tokens fit the KV budget, so nothing is evicted. Raise -c.")
     with progress("Scoring") as report:

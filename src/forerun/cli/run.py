@@ -15,6 +15,7 @@ import click
 
 from forerun.cli.flags import PATH, encoding_flag, json_flag, model_argument, think_flag, with_options
 from forerun.cli.input import read_documents, with_constraints_read
+from forerun.cli.models import params_of
 from forerun.cli.output import INTERRUPTED
 from forerun.errors import ArgumentError
 from forerun.options import ChatOptions
@@ -82,14 +83,14 @@ def run(
     options = with_constraints_read(options)
     sampling = subset(ChatOptions, options)
     CallParams.of(sampling)  # a bad flag should not wait for the input
-    params = ModelParams.among(options)
+    params = params_of(model, options)
     if raw and (system is not None or think is not None):
         raise ArgumentError("--raw skips the chat template, which --system, --think and --no-think need.")
     if sampling.get("logprobs") is not None and not as_json:
         raise ArgumentError("--logprobs needs --json, where they are printed.")
     if show_drafts and as_json:
         raise ArgumentError("--show-drafts tints the text, which --json does not print as it comes. Drop one of them.")
-    if sampling.get("kv_protect") and options["kv_budget"] is None:
+    if sampling.get("kv_protect") and params.kv_budget is None:
         raise ArgumentError("--kv-protect needs a budget. Set --kv-budget.")
     text = _gather_prompt(prompt, files, encoding)
     if sampling.get("kv_protect") and text is None:

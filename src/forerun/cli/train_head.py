@@ -8,10 +8,11 @@ import click
 
 from forerun.backends.devices import import_torch
 from forerun.cli.flags import PATH, POSITIVE, force_flag, model_argument, with_options
+from forerun.cli.models import params_of
 from forerun.cli.output import note, progress
 from forerun.errors import ArgumentError, ForerunError
 from forerun.jobs.convert import check_output
-from forerun.options.params import LoadParams, ModelParams
+from forerun.options.params import LoadParams
 
 _OPTIONS = ("quant", "device", "threads")
 _LOG_SECONDS = 30
@@ -36,7 +37,7 @@ def train_head(model: str, out: Path, kind: str, minutes: float, disk: int, forc
     """
     if not 0 < minutes < math.inf:
         raise ArgumentError(f"--minutes must be a positive number, not {minutes:g}.")
-    params = ModelParams.of(options)
+    params = params_of(model, options)
     check_output(out, force)
     import_torch("train-head")
     from forerun.jobs import train_head as job

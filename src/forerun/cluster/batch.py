@@ -12,6 +12,7 @@ from forerun.errors import ForerunError, InternalError
 from forerun.jobs.batch.answerer import Answerer
 from forerun.jobs.batch.items import Answering, Item, Outcome
 from forerun.jobs.batch.settings import BatchParams
+from forerun.service.catalog import Entry
 
 _TASK_ITEMS = 64  # what a worker that dies can lose
 # A dataset is held whole, and its workers load the model anew, so a huge input goes in parts.
@@ -27,7 +28,7 @@ class _Worker:
     def __init__(self, loading: Loading, cpus: int, params: BatchParams) -> None:
         self._answerer: Answerer | ForerunError
         try:
-            self._answerer = Answerer(loading.load(cpus), params)
+            self._answerer = Answerer([loading.entry(cpus)], params)
         except ForerunError as error:  # Ray would only try again
             self._answerer = _from_worker(error)
 
@@ -67,12 +68,12 @@ def _outcomes_of(dataset: Any) -> Iterator[Outcome | ForerunError]:
 
 
 @contextlib.contextmanager
-def answering_on_ray(address: str, model: str, params: BatchParams) -> Iterator[Answering]:
-    loading = Loading.checked(model, params.loading)
+def answering_on_ray(address: str, entry: Entry, params: BatchParams) -> Iterator[Answering]:
+    loading = Loading.checked(entry.model, entry.params)
     with connected(address) as nodes:
         import ray.data
 
-        cpus, workers = share_of(nodes, params.loading.threads, None)
+        cpus, workers = share_of(nodes, entry.params.threads, None)
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order, context.enable_progress_bars = True, False
         context.print_on_execution_start = False

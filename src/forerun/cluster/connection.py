@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+from forerun.checkpoint.setups import find_setup
 from forerun.errors import ArgumentError, ForerunError
-from forerun.loading.loader import load
-from forerun.loading.runtime import Runtime
 from forerun.loading.specs import open_models
 from forerun.options.params import ModelParams
+from forerun.service.catalog import Entry
 from forerun.system import default_threads
 
 LOCAL, LOOPBACK = "local", "127.0.0.1"
@@ -39,13 +39,13 @@ class Loading(NamedTuple):
         paths: dict[str, Any] = {name: _absolute(path) for name in _PATHS if (path := getattr(params, name))}
         return cls(_absolute(model), replace(params, **paths))
 
-    def load(self, cpus: int) -> Runtime:
+    def entry(self, cpus: int) -> Entry:
         threads = self.params.threads or min(cpus, default_threads())
-        return load(self.model, replace(self.params, threads=threads))
+        return Entry.of(self.model, replace(self.params, threads=threads))
 
 
 def _absolute(name: str) -> str:
-    return str(Path(name).absolute()) if Path(name).exists() else name
+    return str(Path(name).absolute()) if Path(name).exists() and not find_setup(name) else name
 
 
 @contextlib.contextmanager

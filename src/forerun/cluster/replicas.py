@@ -3,18 +3,18 @@
 import contextlib
 import logging
 import threading
+from dataclasses import replace
 
 from fastapi import FastAPI
 
 from forerun.cluster.connection import LOCAL, LOOPBACK, Loading, connected, share_of
-from forerun.decisions.calibration import Calibration
 from forerun.errors import ForerunError
 from forerun.options.params import ModelParams
 from forerun.server.app import create_app
 from forerun.server.guards import Access
 from forerun.server.listen import announce
-from forerun.service.presets import Presets
-from forerun.service.served import ServedModel
+from forerun.service.catalog import Catalog
+from forerun.service.pool import ModelPool, PoolSettings
 from forerun.service.service import Service
 
 _APPLICATION = "forerun"
@@ -31,12 +31,10 @@ def _stay_on_loopback() -> None:
 
 
 class _Replica:
-    def __init__(
-        self, loading: Loading, cpus: int, access: Access, max_queue: int, calibration: Calibration, presets: Presets
-    ) -> None:
+    def __init__(self, loading: Loading, cpus: int, access: Access, settings: PoolSettings) -> None:
         _stay_on_loopback()
-        model = ServedModel(loading.load(cpus), presets, calibration)
-        self._app = create_app(Service(model, max_queue), access)
+        entry = loading.entry(cpus)
+        self._app = create_app(Service(ModelPool(Catalog([entry]), replace(settings, machine=entry.params))), access)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -50,9 +48,7 @@ def serve_replicas(
     *,
     listen_on: tuple[str, int],
     access: Access,
-    max_queue: int,
-    calibration: Calibration,
-    presets: Presets,
+    settings: PoolSettings,
 ) -> None:
     """Until it is interrupted."""
     loading, (host, port) = Loading.checked(model, params), listen_on
@@ -67,8 +63,8 @@ def serve_replicas(
             name="model",
             num_replicas=replicas,
             ray_actor_options={"num_cpus": cpus},
-            max_ongoing_requests=max_queue,
-            max_queued_requests=max_queue,
+            max_ongoing_requests=settings.max_queue,
+            max_queued_requests=settings.max_queue,
             logging_config=quiet,
         )
         if address != LOCAL:
@@ -80,7 +76,7 @@ def serve_replicas(
             stack.callback(serve.shutdown)
         try:
             serve.start("HeadOnly", {"host": host, "port": port}, logging_config=quiet)
-            serve.run(deployment.bind(loading, cpus, access, max_queue, calibration, presets), name=_APPLICATION)
+            serve.run(deployment.bind(loading, cpus, access, settings), name=_APPLICATION)
         except (RuntimeError, ValueError, serve.exceptions.RayServeException) as error:
             raise ForerunError(f"Ray Serve could not start: {str(error).strip().splitlines()[-1]:.400}") from None
         logging.getLogger("forerun").info("on Ray: %d × %d CPUs", replicas, cpus)

@@ -56,6 +56,7 @@ class Pending:
 class Decider:
     def __init__(self, name: str, spec: ModelSpec, template: ChatTemplate, engine: Engine) -> None:
         self.name, self._tokenizer, self._template, self._engine = name, spec.tokenizer, template, engine
+        self._refusal = spec.why_no_text
         clef = spec.auxiliary(ClefHead)
         self._head = JointHead(clef, engine.model) if clef else None
         self._stored: Mapping[str, float] = spec.checkpoint.config[CONFIG_KEY]["calibration"] if self._head else {}
@@ -67,6 +68,8 @@ class Decider:
         return LabelPrompt(self._template, self._tokenizer)
 
     def prepare(self, states: Sequence[object], questions: object, params: DecisionParams) -> list[Pending]:
+        if self._refusal:
+            raise ArgumentError(self._refusal)
         parsed = parse_questions(questions)
         stored = {key.removeprefix("temperature."): value for key, value in self._stored.items()}
         if (fitted := calibration_of(params.calibration)).model not in (None, self.name):

@@ -65,6 +65,12 @@ class RequestBuilder:
         self._defaults = defaults
         self._ctx_size = ctx_size
         self._kv_budget = kv_budget
+        self._refusal = spec.why_no_text
+
+    @property
+    def defaults(self) -> CallParams:
+        """The model's own, under those from loading."""
+        return self._defaults
 
     def with_drafters(self, drafters: Drafters) -> Self:
         twin = copy.copy(self)
@@ -128,6 +134,7 @@ class RequestBuilder:
     def chat_prompt(
         self, messages: Sequence[Message], variables: Mapping[str, object] | None, options: ChatOptions
     ) -> TokenizedPrompt:
+        self._check_generates()
         if not isinstance(variables, Mapping | None):
             raise ArgumentError("chat_template_kwargs must be a mapping, such as {'enable_thinking': False}.")
         tools = Tools.of(options.get("tools"), options.get("tool_choice"), options.get("parallel_tool_calls"))
@@ -166,6 +173,7 @@ class RequestBuilder:
 
     def fitting(self, prompt: Iterable[int], *, with_reply: bool) -> list[int]:
         """Refuses what the model cannot read: a tokenizer may have more tokens than the model has rows."""
+        self._check_generates()
         ids = check_token_ids(prompt, self.vocab_size, "The prompt")
         if not ids:
             raise ArgumentError("The prompt is empty. Give it at least one token.")
@@ -178,6 +186,10 @@ class RequestBuilder:
                 self._ctx_size,
             )
         return ids
+
+    def _check_generates(self) -> None:
+        if self._refusal:
+            raise ArgumentError(self._refusal)
 
     def _protection(self, prompt: TokenizedPrompt, texts: Sequence[str]) -> Protection | None:
         if not self._kv_budget:

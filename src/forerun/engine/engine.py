@@ -12,6 +12,7 @@ from forerun.engine.scheduler import FairQueue
 from forerun.engine.step import Stepper
 from forerun.engine.submission import Submission, Watcher
 from forerun.engine.thread import EngineThread, Result
+from forerun.engine.turns import Turns
 from forerun.errors import ForerunError
 from forerun.runner.loaded import LoadedModel
 from forerun.speculation.costs import PassCosts
@@ -22,12 +23,15 @@ MAX_RUNNING = 32  # more rows than this no longer share a read of the weights to
 class Engine:
     """Its thread ends when it is dropped, so whoever waits for a submission must hold it."""
 
-    def __init__(self, model: LoadedModel, batch_size: int) -> None:
+    def __init__(self, model: LoadedModel, batch_size: int, turns: Turns | None = None) -> None:
         self.model = model
         self.costs = PassCosts()
         self._stepper = Stepper(model, self.costs, batch_size)
         self._queue: FairQueue[Submission, Request] = FairQueue()
-        self._thread = EngineThread(self._step, self._after_fork)
+        self._turns = turns
+        self._thread = EngineThread(self._step_in_turn if turns else self._step, self._after_fork)
+        if turns:
+            weakref.finalize(self, turns.leave, self._thread)
         weakref.finalize(self, self._thread.stop).atexit = False
 
     def new_cache(self) -> SequenceCache:
@@ -97,6 +101,17 @@ class Engine:
 
     def _add(self, submission: Submission) -> None:
         self._queue.add(submission, (request for request in submission.requests if not request.done))
+
+    def _step_in_turn(self) -> bool:
+        assert self._turns
+        if not self._queue.place(1):  # with nothing to compute, it waits for nobody
+            self._turns.leave(self._thread)
+            self._report()
+            return bool(self._queue.place(1))
+        self._turns.before_step(self._thread)
+        has_more = self._step()
+        self._turns.after_step(self._thread, has_more=has_more)
+        return has_more
 
     def _step(self) -> bool:
         """Says whether there is more to do."""

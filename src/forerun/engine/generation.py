@@ -156,8 +156,11 @@ class Generation(Request):
         if self._alternatives is not None:
             self._logprobs.append(TokenLogprobs(token, *log_probabilities(logits, token, self._alternatives)))
         self._sections.append(self._read())
-        self.pieces.append(self._detokenizer.text(self._sections[-1]))
+        self.pieces.append(self._released_text())
         self.finished = self._reason is not None
+
+    def _released_text(self) -> str:
+        return self._detokenizer.text(self._sections[-1])
 
     def _read(self) -> list[Section]:
         """Passes the last token to the detokenizer, and sees whether the reply ends with it."""

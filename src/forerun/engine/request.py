@@ -23,6 +23,7 @@ class Request(ABC):
     speculation: Chain | None = None
     scope = Scope()
     output = "logits"  # the one that it reads
+    features: Callable[[], Floats] | None = None  # gives an encoder's input, a row for each token
     cached = False  # whether it uses the prompt cache, and shares prefixes with other running requests
     resumes_at_end = True  # whether a later prompt is likely to go on from its last token
 

@@ -127,3 +127,13 @@ def schedule(
             rows -= taken
             budget -= taken
     return [(running[index], count) for index, count in (counts | shares).items() if count]
+
+
+def schedule_whole(queue: Sequence[Item], batch_size: int) -> list[tuple[Item, int]]:
+    """For an encoder, which holds no pages and cannot read a text in chunks. The first goes in however long it is."""
+    work: list[tuple[Item, int]] = []
+    for item in queue:
+        if not work or item.length <= batch_size:
+            work.append((item, item.length))
+            batch_size -= item.length
+    return work

@@ -11,7 +11,7 @@ from forerun.backends.ops import UNDO_TOKENS
 from forerun.checkpoint.types import Floats
 from forerun.engine.admission import Admission
 from forerun.engine.request import Request
-from forerun.engine.scheduler import schedule
+from forerun.engine.scheduler import schedule, schedule_whole
 from forerun.errors import ForerunError, ForerunWarning, InternalError, NotEnoughMemoryError
 from forerun.runner.loaded import LoadedModel
 from forerun.runner.runner import Chunk
@@ -75,7 +75,7 @@ class Stepper:
         undo = len(draft) + max(0, self.model.lookahead - 1)
         if end in request.snapshot_positions or end == request.fork_position:
             undo = max(undo, UNDO_TOKENS)  # a copy can resume at any token that its state can take back
-        return Chunk(cache, tokens, wanted, undo)
+        return Chunk(cache, tokens, wanted, undo, request.features() if request.features else None)
 
     def _forward(self, chunks: Sequence[Chunk]) -> list[dict[str, Floats]]:
         started, results = time.perf_counter(), self.model.backbone.forward(chunks)
@@ -86,6 +86,8 @@ class Stepper:
         return results
 
     def _schedule(self, placed: Sequence[Request], leaders: int) -> list[tuple[Request, int]]:
+        if not self.model.spec.network.is_causal:
+            return schedule_whole(placed, self._batch_size)
         self.model.reclaim()
         holders = [request for request in self.started if request.cache.is_held]
         # Those that nobody reads come last, so they are the first to give up their pages.

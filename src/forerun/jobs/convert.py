@@ -67,4 +67,8 @@ def convert(
             raise ArgumentError(f"GGUF has no form for a Clef model with experts. {model} still runs as it is.")
         layout = clef_files.GGUF
         spec = spec.without(MtpHead)  # that architecture has no place for one
-    write_gguf(out, layout.architecture, _metadata(spec, layout, quant), gguf_export.tensors(spec, layout), on_progress)
+    metadata, tensors = _metadata(spec, layout, quant), gguf_export.tensors(spec, layout)
+    if not spec.checkpoint.generates:
+        keys, layers = gguf_export.pipeline(spec, layout)
+        metadata, tensors = metadata | keys, tensors + layers
+    write_gguf(out, layout.architecture, metadata, tensors, on_progress)

@@ -11,11 +11,14 @@ from forerun.checkpoint import gguf_names, gguf_settings
 from forerun.checkpoint.experts import SINGLE_EXPERT
 from forerun.checkpoint.gguf_layout import GgufLayout
 from forerun.checkpoint.gguf_writer import TensorToWrite
+from forerun.checkpoint.pipeline import as_gguf
 from forerun.checkpoint.quantize import needs_floats
 from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import Bytes, WeightType, encode, tensor_bytes
 from forerun.models.config import DecoderConfig
+from forerun.models.encoder import Encoder
 from forerun.models.model_spec import ModelSpec
+from forerun.text.frame import Frame
 from forerun.text.gguf_tokenizer import to_metadata
 
 
@@ -80,3 +83,20 @@ def tensors(spec: ModelSpec, layout: GgufLayout) -> list[TensorToWrite]:
                 TensorToWrite(name, divisors.shape, WeightType.F32, partial(encode, divisors, WeightType.F32))
             )
     return written
+
+
+def pipeline(spec: ModelSpec, layout: GgufLayout) -> tuple[dict[str, Any], list[TensorToWrite]]:
+    """What an embedding or reranking model has beside its network."""
+    assert spec.checkpoint.pipeline
+    keys, layers = as_gguf(spec.checkpoint.pipeline, layout.architecture, spec.checkpoint.name)
+    frame = Frame.of(spec.tokenizer)
+    if max(len(frame.before), len(frame.after)) > 1:
+        raise spec.network.config.not_in_gguf("puts several tokens at one end of a text")
+    own: dict[str, Any] = {"add_bos_token": bool(frame.before), "add_eos_token": bool(frame.after)}
+    own |= dict(zip(["bos_token_id"], frame.before, strict=False))
+    own |= {key: token for token in frame.after for key in ("eos_token_id", "seperator_token_id")}
+    if isinstance(spec.network, Encoder):
+        own |= {"token_type_count": spec.network.embed_types.shape[0], "add_sep_token": len(frame.between) > 1}
+    keys |= {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    floats = (replace(tensor, type=WeightType.F32) for tensor in layers)
+    return keys, [TensorToWrite(t.name, t.shape, WeightType.F32, partial(_read, [t])) for t in floats]

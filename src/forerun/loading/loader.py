@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.ops import Backend
@@ -14,12 +15,14 @@ from forerun.decisions.decider import Decider
 from forerun.engine.builder import RequestBuilder
 from forerun.engine.engine import Engine
 from forerun.loading.drafters import model_drafters, ngram_drafters
+from forerun.loading.machine import Machine
 from forerun.loading.preload import Preload
 from forerun.loading.runtime import Runtime
 from forerun.loading.specs import open_models
 from forerun.models.clef import ClefHead
 from forerun.models.model_spec import ModelSpec
 from forerun.options.params import CallParams, ModelParams, SpeculationParams
+from forerun.retrieval.retriever import Retriever
 from forerun.runner.fingerprint import build_digest
 from forerun.runner.kv_budget import KvBudget, check_eviction_options
 from forerun.runner.loaded import LoadedModel
@@ -33,21 +36,28 @@ _log = logging.getLogger("forerun")
 
 
 def load(
-    model: str | os.PathLike[str], params: ModelParams, specs: Sequence[ModelSpec] = (), preload: Preload | None = None
+    model: str | os.PathLike[str],
+    params: ModelParams,
+    specs: Sequence[ModelSpec] = (),
+    preload: Preload | None = None,
+    machine: Machine | None = None,
 ) -> Runtime:
     """All that can fail without the weights does so without waiting for them.
 
     `specs` are for a caller that has opened the model itself, and `preload` for one that has begun the load.
+    Without a `machine` to share, the model has threads of its own and plans for all of the memory.
     """
     check_eviction_options(params)
-    with preload or Preload(model, params) as preload:
+    with preload or Preload(model, params, machine.backend.sibling() if machine else None) as preload:
         backend = preload.backend
         specs = specs or open_models(model, params, preload.open)
         target = specs[0]
+        params = _fitted_to(target, params)
         vocab_size = target.network.config.vocab_size
         ngrams = ngram_drafters(params, vocab_size)
         kv_budget = KvBudget.of(params, specs)
-        plan = _plan(specs, params, backend, preload.free_memory(), kv_budget)
+        free = machine.memory if machine else preload.free_memory()
+        plan = _plan(specs, params, backend, free, kv_budget, shared=bool(machine))
         if plan.mapped:
             preload.cancel()
         ctx_size = (params.ctx_size or _CONTEXT_UNDER_A_BUDGET) if kv_budget else plan.ctx_size
@@ -59,7 +69,7 @@ def load(
         loaded = _load_weights(specs, params, backend, plan, cache_budget)
     if kv_budget:
         loaded[0].limit(kv_budget)
-    engine = Engine(loaded[0], params.batch_size)
+    engine = Engine(loaded[0], params.batch_size, machine.turns if machine else None)
     named = ngrams | model_drafters(specs, loaded, params.batch_size)
     drafters = Drafters(named, engine.costs, target.head_finding, vocab_size)
     name = short_name(model)
@@ -71,6 +81,7 @@ def load(
         engine=engine,
         builder=RequestBuilder(target, template, engine, drafters, defaults, ctx_size, kv_budget),
         decider=Decider(name, target, template, engine),
+        retriever=Retriever(name, target, engine),
         drafters=drafters,
         plan=plan,
         kv_budget=kv_budget,
@@ -80,14 +91,36 @@ def load(
     return runtime
 
 
+def planned_bytes(specs: Sequence[ModelSpec], params: ModelParams, machine: Machine) -> int:
+    """The most that load() would come to hold on that machine."""
+    params = _fitted_to(specs[0], params)
+    return _plan(specs, params, machine.backend, machine.memory, KvBudget.of(params, specs), shared=True).nbytes
+
+
+def _fitted_to(target: ModelSpec, params: ModelParams) -> ModelParams:
+    """A server's flags are for its chat models. One that only pools has a fixed length, and evicts nothing."""
+    if (pipeline := target.checkpoint.pipeline) is None or pipeline.generates:
+        return params
+    trained = target.network.config.max_position_embeddings
+    longest = min(trained, pipeline.settings.max_seq_length or trained)
+    is_planned = params.ctx_size is None and target.network.is_causal and longest == trained
+    return replace(params, kv_budget=None, ctx_size=None if is_planned else min(longest, params.ctx_size or longest))
+
+
 def _plan(
-    specs: Sequence[ModelSpec], params: ModelParams, backend: Backend, free: int, kv_budget: KvBudget | None
+    specs: Sequence[ModelSpec],
+    params: ModelParams,
+    backend: Backend,
+    free: int,
+    kv_budget: KvBudget | None,
+    *,
+    shared: bool,
 ) -> MemoryPlan:
     rows = params.ctx_size
     if kv_budget:
         rows = min(kv_budget.capacity, rows or kv_budget.capacity)
     can_map = isinstance(backend, CpuBackend)
-    return plan_memory(specs, params.kv_type, rows, free, bool(kv_budget), backend.held_bytes, can_map)
+    return plan_memory(specs, params.kv_type, rows, free, bool(kv_budget), backend.held_bytes, can_map, shared)
 
 
 def _load_weights(
@@ -106,7 +139,7 @@ def _load_weights(
 def _announce(runtime: Runtime, target: ModelSpec, backend: Backend, params: ModelParams) -> None:
     family = target.network.config.model_type
     budget = runtime.kv_budget
-    speculation = runtime.drafters.choose(params)
+    speculation = runtime.drafters.choose(params) if target.checkpoint.generates else None
     _log.info(
         "%s %s (%s), context %s, %s, drafter: %s",
         f"{family} with a Clef head" if target.auxiliary(ClefHead) else family,

@@ -14,6 +14,7 @@ from typing import Self
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.devices import open_backend
 from forerun.backends.graph import Rows, in_order
+from forerun.backends.ops import Backend
 from forerun.checkpoint.checkpoint import Checkpoint
 from forerun.checkpoint.quantize import has_kernels, quantized
 from forerun.checkpoint.source import parse_name
@@ -53,8 +54,8 @@ def _certain_matrices(checkpoint: Checkpoint, quant: str | None) -> list[Tensor]
 class Preload:
     """The start of one load(). Leaving its `with` block, as an error or Ctrl-C does, stops the packing."""
 
-    def __init__(self, model: str | os.PathLike[str], params: ModelParams) -> None:
-        self.backend = open_backend(params.device, params.threads)
+    def __init__(self, model: str | os.PathLike[str], params: ModelParams, backend: Backend | None = None) -> None:
+        self.backend = backend or open_backend(params.device, params.threads)
         self._model = model
         self._quant = params.quant
         self._lora = params.lora

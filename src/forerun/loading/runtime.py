@@ -9,6 +9,7 @@ from forerun.engine.builder import RequestBuilder
 from forerun.engine.engine import Engine
 from forerun.engine.generation import Generation
 from forerun.engine.results import Completion
+from forerun.retrieval.retriever import Retriever
 from forerun.runner.kv_budget import KvBudget
 from forerun.runner.memory import MemoryPlan
 from forerun.speculation.choice import Drafters
@@ -17,7 +18,7 @@ from forerun.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Runtime:
-    """One model, ready to run. `builder` and `decider` make requests, and `engine` runs them."""
+    """One model, ready to run. `builder`, `decider` and `retriever` make requests, and `engine` runs them."""
 
     name: str
     ctx_size: int
@@ -26,6 +27,7 @@ class Runtime:
     engine: Engine
     builder: RequestBuilder
     decider: Decider
+    retriever: Retriever
     drafters: Drafters
     plan: MemoryPlan
     kv_budget: KvBudget | None

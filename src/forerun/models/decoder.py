@@ -32,6 +32,8 @@ class Activations(NamedTuple):
 class Decoder:
     """A family that scales its embeddings, or scales or caps its logits, overrides those steps."""
 
+    is_causal = True
+
     def __init__(self, config: DecoderConfig, weights: Weights, new_layer: LayerMaker) -> None:
         self.config = config
         self.new_layer = new_layer
@@ -48,6 +50,10 @@ class Decoder:
         stream = self.stream(self.embed())
         hidden = self.norm(stream[-1])
         return Activations(stream, hidden, self.logits(hidden))
+
+    def working_bytes(self, context: int) -> int:
+        """That grow with the longest text. A decoder reads a text in chunks."""
+        return 0
 
     def embed(self) -> Rows:
         return graph.embed(self.embed_tokens)

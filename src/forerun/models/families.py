@@ -35,6 +35,8 @@ _FILES = (
     "gpt_oss",
     "glm_moe_dsa",
     "longcat_flash",
+    "bert",
+    "nomic_bert",
 )
 FAMILIES: dict[str, Family] = {
     family.name: family for file in _FILES for family in importlib.import_module(f"forerun.models.{file}").FAMILIES
@@ -71,6 +73,10 @@ def check_config(config: Mapping[str, Any], source: str) -> None:
         return  # the tensors may yet settle it, as they do the number of layers
 
 
+def config_of(checkpoint: Checkpoint) -> DecoderConfig:
+    return _parse(family_of(checkpoint.config, checkpoint.name), checkpoint.config, checkpoint.name)
+
+
 def for_context(checkpoint: Checkpoint, ctx_size: int | None) -> Checkpoint:
     if not ctx_size or not (family := find_family(checkpoint.config)):
         return checkpoint
@@ -81,7 +87,7 @@ def build_network(checkpoint: Checkpoint) -> Decoder:
     """Checks the config and every tensor's name and shape, before any matrix is loaded."""
     family = family_of(checkpoint.config, checkpoint.name)
     weights = Weights(checkpoint.tensors, checkpoint.name)
-    network = family.decoder(_parse(family, checkpoint.config, checkpoint.name), weights, family.layer)
+    network = family.decoder(config_of(checkpoint), weights, family.layer)
     weights.refuse_leftovers()
     return network
 

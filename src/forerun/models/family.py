@@ -23,6 +23,16 @@ class Advice(NamedTuple):
         return all(sign in chat_template for sign in self.signs)
 
 
+class Judge(NamedTuple):
+    """How a decoder is asked whether a document answers a query. Its score is the odds of the next token."""
+
+    opening: str
+    pair: str  # with {instruction}, {query} and {document}
+    closing: str
+    instruction: str
+    answers: tuple[str, str]  # yes, and no
+
+
 @dataclass(frozen=True)
 class Family:
     name: str  # config.json's model_type
@@ -41,3 +51,4 @@ class Family:
     for_context: Callable[[Mapping[str, Any], int], Mapping[str, Any]] = lambda config, ctx_size: {}
     tool_format: str | None = None  # a key of OF_FAMILIES in replies/formats.py, for a template that shows no call
     advice: Sequence[Advice] = ()  # the first that fits counts
+    judge: Judge | None = None  # if the family has rerankers

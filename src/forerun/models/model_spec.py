@@ -28,6 +28,7 @@ from forerun.models.sampling_defaults import sampling_defaults
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 from forerun.text.loading import load_tokenizer
+from forerun.text.sandbox import public_name
 from forerun.text.tokenizer import Tokenizer
 
 TRAINED_HEAD_KEY = "forerun.head.version"
@@ -207,5 +208,17 @@ class ModelSpec:
 
     @property
     def system_prompt(self) -> str | None:
-        """For chats that have none of their own: that of an Ollama model's Modelfile."""
-        return self.checkpoint.modelfile.system
+        """For chats that have none of their own: that of its set-up, or of an Ollama model's Modelfile."""
+        setup = self.checkpoint.setup
+        return setup.system if setup and setup.system is not None else self.checkpoint.modelfile.system
+
+    @property
+    def why_no_text(self) -> str | None:
+        """None if it can generate."""
+        if (pipeline := self.checkpoint.pipeline) is None or pipeline.generates:
+            return None
+        kind, method, route = (
+            ("a reranking", "rerank", "/v1/rerank") if pipeline.ranks else ("an embedding", "embed", "/v1/embeddings")
+        )
+        name = public_name(self.checkpoint.name)
+        return f"{name} is {kind} model, and writes no text. Call LLM.{method}(), or serve it and use {route}."

@@ -4,7 +4,7 @@ from forerun.backends.graph import Rows
 from forerun.checkpoint.gguf_layout import GgufLayout
 from forerun.models import deepseek_v3
 from forerun.models.config import DecoderConfig
-from forerun.models.family import Advice, Family
+from forerun.models.family import Advice, Family, Judge
 from forerun.models.layers import Attention, Mlp, RmsNorm
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
@@ -37,6 +37,15 @@ ADVICE = [
     Advice({"temperature": 0.6, "top_p": 0.95, "top_k": 20}, signs=("<think>",)),
     Advice({"temperature": 0.7, "top_p": 0.8, "top_k": 20}),
 ]
+# The prompt that Qwen3-Reranker was trained on.
+_JUDGE = Judge(
+    opening="<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n',
+    pair="<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}",
+    closing="<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+    instruction="Given a web search query, retrieve relevant passages that answer the query",
+    answers=("yes", "no"),
+)
 FAMILIES = [
     Family(
         "qwen3",
@@ -47,5 +56,6 @@ FAMILIES = [
         aliases=["qwen3_vl"],
         also_reads=[GgufLayout("qwen3vl", "qwen3")],
         advice=ADVICE,
+        judge=_JUDGE,
     )
 ]

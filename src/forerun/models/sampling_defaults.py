@@ -81,4 +81,5 @@ def sampling_defaults(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: 
     options = _from_files(checkpoint, vocab_size)
     if "temperature" not in options:  # files that name one have said how to sample
         options = {**advised_sampling(checkpoint, own_templates(checkpoint).default or ""), **options}
-    return options | _from_ollama(checkpoint, tokenizer)
+    options |= _from_ollama(checkpoint, tokenizer)
+    return options | checkpoint.setup.sampling if checkpoint.setup else options

@@ -82,6 +82,18 @@ class DecisionOptions(TypedDict, total=False):
     calibration: Any  # a path, or a forerun.Calibration
 
 
+class EmbeddingOptions(TypedDict, total=False):
+    truncate: bool | None
+    dimensions: int | None
+    prompt_name: str | None
+
+
+class RerankOptions(TypedDict, total=False):
+    truncate: bool | None
+    top_n: int | None
+    instruction: str | None
+
+
 class CallOptions(SamplingOptions, SpeculationOptions, total=False):
     kv_protect: str | Sequence[str] | None
     json_schema: Mapping[str, Any] | str | type | None

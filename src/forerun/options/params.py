@@ -191,3 +191,39 @@ class DecisionParams(Params):
     parse_special: bool = option("--parse-special", "Read control tokens in the texts as such.", False)
     rotations: int = option("--rotations", "The most orders in which options are put. Not for Clef.", 4, low=1)
     calibration: Any = option("--calibration", "A file of fitted temperatures.", parse=parsers.unchecked)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingParams(Params):
+    truncate: bool = option("--truncate", "Drop the end of a text that does not fit.", False)
+    dimensions: int | None = option("--dimensions", "Keep so many of the first numbers of a vector.", low=1)
+    prompt_name: str | None = option(
+        "--prompt-name", "One of the model's own prompts, such as query.", parse=parsers.text, must_be="a name"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankParams(Params):
+    truncate: bool = option("--truncate", "Drop the end of a text that does not fit.", False)
+    top_n: int | None = option("--top-n", "Give only so many of the best.", low=1)
+    instruction: str | None = option(
+        "--instruction", "What is looked for, for a model that can be told.", parse=parsers.text, must_be="a text"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolParams(Params):
+    """For a command that holds several models."""
+
+    max_memory: ByteSize | None = option(
+        "--max-memory",
+        "For all models together; by default, what is free at the start.",
+        parse=parsers.byte_size,
+        must_be="a size such as 12GiB",
+    )
+    keep_alive: Any = option(
+        "--keep-alive",
+        "How long an idle model stays, or -1 for ever; by default 30m, and for ever if it is the only one.",
+        parse=parsers.seconds,
+        must_be="seconds, or a time such as 10m or 1h30m",
+    )

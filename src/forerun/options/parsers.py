@@ -1,6 +1,7 @@
 """Options that users may write in several ways. Each parser gives the one form that the rest of Forerun reads."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ SPEC_TYPES = (
     "draft-mtp",
 )
 _SPEC_ALIASES = {"mtp": "draft-mtp", "eagle3": "draft-eagle3"}
+
+_TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_TIME_SPAN = rf"(\d{{1,20}}(?:\.\d{{1,20}})?)({'|'.join(_TIME_UNITS)})"
+_A_CENTURY = 3e9
 
 _Text = Annotated[str, Meta(min_length=1)]
 _Count = Annotated[int, Meta(ge=0)]
@@ -81,17 +86,28 @@ def stops(value: Any) -> Any:
     return convert([with_plain_number(stop) for stop in _listed(value)], tuple[_Text | int, ...])
 
 
+def byte_size(value: str) -> ByteSize:
+    if not (found := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([KMGT])(I?)B", value.strip().upper())):
+        raise ValueError
+    amount, prefix, binary = found.groups()
+    unit = (1024 if binary else 1000) ** ("KMGT".index(prefix) + 1)
+    return ByteSize(int(float(amount) * unit))
+
+
 def kv_budget(value: Any) -> Any:
     if not isinstance(value, str):
         return convert(value, _Count)
-    found = re.fullmatch(r"(\d{1,12})|(\d{1,12}(?:\.\d+)?) *([KMGT])(I?)B", value.strip().upper())
-    if not found:
+    return int(value) if re.fullmatch(r"\d{1,12}", value.strip()) else byte_size(value)
+
+
+def seconds(value: Any) -> float:
+    """A number, or a duration as Ollama takes it, such as 1h30m. Less than zero is for ever."""
+    if isinstance(value, str) and re.fullmatch(rf"[-+]?(?:{_TIME_SPAN}){{1,8}}", text := value.strip()):
+        total = sum(float(amount) * _TIME_UNITS[unit] for amount, unit in re.findall(_TIME_SPAN, text))
+        value = -total if text.startswith("-") else total
+    if isinstance(value, bool) or math.isnan(number := float(value)):
         raise ValueError
-    tokens, amount, prefix, binary = found.groups()
-    if tokens:
-        return int(tokens)
-    unit = (1024 if binary else 1000) ** ("KMGT".index(prefix) + 1)
-    return ByteSize(int(float(amount) * unit))
+    return number if 0 <= number < _A_CENTURY else math.inf
 
 
 def spec_types(value: Any) -> tuple[Any, ...]:

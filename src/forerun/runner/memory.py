@@ -26,6 +26,9 @@ _STATE_SHARE = 0.25  # likewise, for the recurrent states of sequences after the
 _CACHE_SHARE, _MOST_CACHE_BYTES = 0.25, 4 << 30  # it lives in the pool, and makes way for requests
 _NEARLY_ALL, _MAPPED_SHARE = 0.9, 0.75  # weights above the first are mapped, and the second is left to them
 _MAX_STATES = 64  # they too take memory only once used
+SHARED_CONTEXT = 32768  # the longest default beside other models, which must leave all of a pool's memory free
+_SHARED_CONTEXTS, _SHARED_SHARE = 4, 0.125  # a pool there holds so many contexts, if they fit in that share
+_TOKENIZER_BYTES = 1024  # for each token of a vocabulary
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class MemoryPlan:
     cache_bytes: int = _MOST_CACHE_BYTES  # the prompt cache's limit, unless the user sets one
     mapped: bool = False  # whether the weights stay on disk
     window_pages: Mapping[int, int] = field(default_factory=dict)  # in place of `pages`, for a group with that window
+    nbytes: int = 0  # the most that it holds, once every page is used
 
 
 class _KvSizes:
@@ -58,6 +62,11 @@ class _KvSizes:
         return min(most, pages * PAGE_TOKENS)
 
 
+def _spare_beside_others(context_bytes: int, available: int) -> int:
+    pool_bytes = max(context_bytes, min(_SHARED_CONTEXTS * context_bytes, _SHARED_SHARE * available))
+    return math.ceil(pool_bytes / _POOL_SHARE / (1 - _STATE_SHARE)) + 2  # plan_memory() rounds down twice
+
+
 def plan_memory(
     models: Sequence[ModelSpec],
     kv_type: str,
@@ -66,14 +75,21 @@ def plan_memory(
     budgeted: bool = False,
     held_bytes: Callable[[Tensor], int] = lambda tensor: tensor.nbytes,
     can_map: bool = False,
+    shared: bool = False,
 ) -> MemoryPlan:
-    """The first model is the target. Groups with one window get as many pages. A KV budget may have set the size."""
+    """The first model is the target. Groups with one window get as many pages. A KV budget may have set the size.
+
+    Where the memory is `shared` with other models, it takes little more than one context needs.
+    """
     name, trained = models[0].checkpoint.name, models[0].network.config.max_position_embeddings
     weights = sum(held_bytes(tensor) for model in models for tensor in model.held_tensors)
     kv = _KvSizes(models, kv_type, budgeted)
     state_bytes = sum(model.state_bytes for model in models)
     auxiliary = sum(each.working_bytes(ctx_size or trained) for each in models[0].auxiliaries)
-    working = _WORKING_BYTES + state_bytes + auxiliary
+    working = _WORKING_BYTES + state_bytes + auxiliary + models[0].network.working_bytes(ctx_size or trained)
+    longest = min(trained, SHARED_CONTEXT) if shared else trained
+    if shared:  # alone, a model counts what is free with its tokenizer read
+        working += sum(_TOKENIZER_BYTES * model.network.config.vocab_size for model in models)
     room = available - working
     fits = weights + kv.nbytes(ctx_size or min(trained, _SMALLEST_DEFAULT_CONTEXT)) <= room
     mapped = can_map and 0 < _MAPPED_SHARE * room < weights < address_space() - available // 2
@@ -83,10 +99,12 @@ def plan_memory(
     left = room - resident
     # The pools are mapped whole at the start. Beyond what was asked for, they must leave room for threads.
     reservable = room_to_reserve() - working - weights if can_map else math.inf
+    if shared:
+        reservable = _spare_beside_others(kv.nbytes(ctx_size or longest), available)
     spare = int(max(0, min(left, reservable)))
     more_states = min(_MAX_STATES - 1, int(spare * _STATE_SHARE) // max(1, state_bytes))
     pool_bytes = int((spare - more_states * state_bytes) * _POOL_SHARE)
-    context = ctx_size or min(trained, max(kv.longest_context(pool_bytes, trained), _SMALLEST_DEFAULT_CONTEXT))
+    context = ctx_size or min(longest, max(kv.longest_context(pool_bytes, longest), _SMALLEST_DEFAULT_CONTEXT))
     needed = kv.nbytes(context)
     if needed > left:
         if rows := kv.longest_context(left, context):
@@ -125,4 +143,5 @@ def plan_memory(
     left_for_states = left - sum(size * pages[window] for window, size in kv.page_bytes.items())
     states = 1 + min(more_states, left_for_states // max(1, state_bytes))
     cache_bytes = min(_MOST_CACHE_BYTES, int(left * _CACHE_SHARE))
-    return MemoryPlan(context, pages.pop(0), states, cache_bytes, mapped, pages)
+    nbytes = available - left_for_states + (states - 1) * state_bytes
+    return MemoryPlan(context, pages.pop(0), states, cache_bytes, mapped, pages, nbytes)

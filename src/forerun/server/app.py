@@ -1,7 +1,5 @@
 """The routes."""
 
-from typing import Any
-
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -11,11 +9,12 @@ from starlette.requests import ClientDisconnect
 from forerun.errors import ForerunError
 from forerun.server.bodies import read_body
 from forerun.server.guards import Access, Guard
-from forerun.server.replies import error_response, response_to
+from forerun.server.listings import add_listings
+from forerun.server.replies import ExchangeResponse, error_response
 from forerun.server.request_id import REQUEST_ID, WithRequestId
 from forerun.server.web import add_page
 from forerun.service.errors import ApiError
-from forerun.service.openai.handlers import model_card, model_list
+from forerun.service.ollama import PREFIX as OLLAMA_PREFIX
 from forerun.service.routes import HANDLERS
 from forerun.service.served import Client
 from forerun.service.service import Service
@@ -23,7 +22,8 @@ from forerun.service.service import Service
 
 def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        routes = sorted({r.path for r in request.app.routes if r.path.startswith("/v1/") and "{" not in r.path})
+        prefix = OLLAMA_PREFIX if request.url.path.startswith(OLLAMA_PREFIX) else "/v1/"
+        routes = sorted({r.path for r in request.app.routes if r.path.startswith(prefix) and "{" not in r.path})
         hint = f" The API's routes are {', '.join(routes)}." if error.status_code == 404 else ""
         error = ApiError(error.status_code, f"{request.method} {request.url.path:.100}: {error.detail}.{hint}")
     elif not isinstance(error, ForerunError):
@@ -52,23 +52,14 @@ def create_app(service: Service, access: Access) -> FastAPI:
         path = request.scope["route"].path
         if path == "/v1/systemone" and request.headers.get("content-type", "").lower().startswith("multipart/"):
             raise ApiError(415, "Forerun decides on text alone. Send JSON, without assets.", param="assets")
-        handled = await service.handle(path, await read_body(request), Client(access.key_in(request.headers)))
-        return await response_to(handled, service)
+        client = Client(access.key_in(request.headers))
+        return ExchangeResponse(
+            service.exchange(path, await read_body(request), client, request.query_params.get("model"))
+        )
 
     for path in HANDLERS:
         app.post(path)(post)
-
-    @app.post("/v1/embeddings")
-    async def embeddings() -> Response:
-        raise ApiError(400, "Forerun generates text, and makes no embeddings. Use another server for them.")
-
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return model_list(service.model)
-
-    @app.get("/v1/models/{any_name:path}")
-    async def model(any_name: str) -> dict[str, Any]:
-        return model_card(service.model)
+    add_listings(app, service)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:

@@ -38,7 +38,7 @@ class _Server(uvicorn.Server):
         draining = asyncio.create_task(super().shutdown(sockets))
         while not draining.done() and time.monotonic() < self._deadline:
             await asyncio.wait([draining], timeout=0.1)
-        self._service.turn_away(ApiError(503, "The server is shutting down."))
+        self._service.pool.turn_away(ApiError(503, "The server is shutting down."))
         await asyncio.wait([draining], timeout=2)
         for connection in list(self.server_state.connections):  # clients that have stopped sending or reading
             connection.transport.abort()
@@ -75,4 +75,4 @@ def serve(service: Service, bound: socket.socket, access: Access) -> None:
     try:
         _Server(config, service).run([bound])
     finally:
-        service.close()
+        service.pool.close()

@@ -1,9 +1,10 @@
-"""Sends what a handler gave: as one JSON body, or as server-sent events."""
+"""Sends what a handler gave: as one JSON body, as server-sent events, or as lines of JSON."""
 
 import asyncio
 import json
 import time
 from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
 
 import msgspec
 from starlette.concurrency import run_in_threadpool
@@ -13,17 +14,13 @@ from starlette.types import Receive, Scope, Send
 from forerun.errors import ForerunError
 from forerun.service.call import Call
 from forerun.service.errors import ApiError
-from forerun.service.reply import Event, Handled, Json, Reply, StreamableReply
+from forerun.service.reply import Event, Json, Reply, StreamableReply
 from forerun.service.routes import error_body
-from forerun.service.service import Service
+from forerun.service.service import Exchange
 
 KEEP_ALIVE_SECONDS = 4.0
 _RETRY_SECONDS = 5
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _COMMENT = b": keep-alive\n\n"
 
 
@@ -50,34 +47,44 @@ def _event_lines(events: Iterable[Event]) -> bytes:
     return "".join(lines).encode()
 
 
-async def response_to(handled: Handled, service: Service) -> Response:
-    if isinstance(handled, Reply):
-        return _EngineResponse(handled, service)
-    if isinstance(handled, dict):
-        return json_response(handled)
-    return Response(await run_in_threadpool(_event_lines, handled), media_type="text/event-stream")
+def _json_lines(events: Iterable[Event]) -> bytes:
+    return "".join(f"{json.dumps(event.data)}\n" for event in events).encode()
 
 
-class _EngineResponse(Response):
-    """A client that goes away cancels its work, streamed or not."""
+def _written(reply: StreamableReply, events: Iterable[Event]) -> bytes:
+    return _json_lines(events) if reply.is_json_lines else _event_lines(events)
 
-    def __init__(self, reply: Reply, service: Service) -> None:
+
+class ExchangeResponse(Response):
+    """Its model stays while there is work. A client that goes away cancels its work, streamed or not."""
+
+    def __init__(self, exchange: AbstractAsyncContextManager[Exchange]) -> None:
         super().__init__()
-        self._reply = reply
-        self._service = service
+        self._exchange = exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._reply
-        with self._service.running(reply) as call:
-            watcher = asyncio.create_task(_cancel_on_disconnect(call, receive))
-            try:
-                if isinstance(reply, StreamableReply) and reply.streamed:
-                    await _stream(reply, call, send)
-                else:
-                    response = await _whole(reply, call)
-                    await response(scope, receive, send)
-            finally:
-                watcher.cancel()
+        async with self._exchange as (handled, call):
+            if isinstance(handled, Reply):
+                assert call
+                response = await _follow(handled, call, receive, send)
+            elif isinstance(handled, dict):
+                response = await run_in_threadpool(json_response, handled)
+            else:
+                response = Response(await run_in_threadpool(_event_lines, handled), media_type="text/event-stream")
+        if response:
+            await response(scope, receive, send)
+
+
+async def _follow(reply: Reply, call: Call, receive: Receive, send: Send) -> Response | None:
+    """Streams it, or gives the whole response."""
+    watcher = asyncio.create_task(_cancel_on_disconnect(call, receive))
+    try:
+        if isinstance(reply, StreamableReply) and reply.streamed:
+            await _stream(reply, call, send)
+            return None
+        return await _whole(reply, call)
+    finally:
+        watcher.cancel()
 
 
 async def _cancel_on_disconnect(call: Call, receive: Receive) -> None:
@@ -101,7 +108,7 @@ def _new_lines(reply: StreamableReply) -> tuple[bytes, bool]:
             events, last = reply.events()
         except ForerunError as error:
             events, last = reply.failure(ApiError.of(error)), True
-        lines.append(_event_lines(events))
+        lines.append(_written(reply, events))
         if last or not events:
             return b"".join(lines), last
 
@@ -112,12 +119,13 @@ async def _stream(reply: StreamableReply, call: Call, send: Send) -> None:
         await send({"type": "http.response.body", "body": lines, "more_body": not last})
         return time.monotonic() + KEEP_ALIVE_SECONDS
 
-    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-    due = await emit(_COMMENT)
+    kind = b"application/x-ndjson" if reply.is_json_lines else b"text/event-stream"
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind), *_STREAM_HEADERS]})
+    due = await emit(b"" if reply.is_json_lines else _COMMENT)
     while True:
         lines, last = await call.off_loop(lambda: _new_lines(reply))
         if not lines and time.monotonic() >= due:
-            lines = await call.off_loop(lambda: _event_lines(reply.keep_alive())) or _COMMENT
+            lines = await call.off_loop(lambda: _written(reply, reply.keep_alive())) or _COMMENT
         if lines or last:
             due = await emit(lines, last=last)
         if last:

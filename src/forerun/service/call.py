@@ -28,7 +28,8 @@ class Call:
         self._queue = queue
         # Under the shared limit on threads, other clients' slow templates would hold this reply up.
         self._own_thread = anyio.CapacityLimiter(1)
-        self._job = Job(reply.requests, wake, streamed=isinstance(reply, StreamableReply) and reply.streamed)
+        streamed = isinstance(reply, StreamableReply) and reply.streamed
+        self._job = Job(reply.requests, wake, streamed=streamed, as_one=reply.queues_as_one)
         queue.submit(self._job)
 
     async def finished(self) -> None:

@@ -37,10 +37,17 @@ class _Pace:
 class Job(Submission):
     """The sequences of one call. `wake` is called, from the engine's thread, when they have news."""
 
-    def __init__(self, requests: Sequence[Request], wake: Callable[[], object], *, streamed: bool) -> None:
+    def __init__(
+        self, requests: Sequence[Request], wake: Callable[[], object], *, streamed: bool, as_one: bool = False
+    ) -> None:
         has_news = _Pace(requests).is_due if streamed else lambda: False
         super().__init__(requests, Watcher(has_news, wake))
         self.wake, self.streamed = wake, streamed
+        self._as_one = as_one
+
+    @property
+    def load(self) -> int:
+        return int(not self.ended) if self._as_one else sum(not request.done for request in self.requests)
 
 
 class RequestQueue:
@@ -54,14 +61,14 @@ class RequestQueue:
     @property
     def load(self) -> int:
         """Sequences that are running, waiting or paused."""
-        return sum(not request.done for job in self._jobs.copy() for request in job.requests)
+        return sum(job.load for job in self._jobs.copy())
 
     def submit(self, job: Job) -> None:
         """Each job that it takes must be given to cancel() in the end."""
         if self._refusal:
             raise self._refusal
         load = self.load
-        if load and load + len(job.requests) > self._capacity:
+        if load and load + job.load > self._capacity:
             raise ApiError(
                 429, f"The queue is full, with {load} sequences. Try again, or raise --max-queue.", "queue_full"
             )

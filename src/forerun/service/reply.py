@@ -19,6 +19,8 @@ class Event(NamedTuple):
 class Reply(ABC):
     """Its methods may take long, so no event loop calls them."""
 
+    queues_as_one = False  # or else each of its requests takes a place in the queue
+
     def __init__(self, requests: Sequence[Generation | PrefillRequest]) -> None:
         self.requests = requests
 
@@ -28,6 +30,8 @@ class Reply(ABC):
 
 
 class StreamableReply(Reply):
+    is_json_lines = False  # or else its stream is of server-sent events
+
     def __init__(self, requests: Sequence[Generation], *, streamed: bool) -> None:
         super().__init__(requests)
         self.streamed = streamed  # whether the client asked for events

@@ -17,13 +17,13 @@ class ServedModel:
     runtime: Runtime
     presets: Presets
     calibration: Calibration
-    loaded_at: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
 class Client:
     api_key: str | None = None
     is_owner: bool = False  # whether it is the user who runs Forerun, as in a batch
+    asked_at: float = field(default_factory=time.monotonic)
 
     def scope(self, fields: Mapping[str, Any]) -> Scope:
         """With whom a request that has these fields shares the prompt cache."""

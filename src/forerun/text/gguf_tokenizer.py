@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers
 
 from forerun.errors import ModelError
+from forerun.text import encoder_tokenizers
 from forerun.text.pretokenizers import SPLIT_RULES, SplitRule, identify
 from forerun.text.template_files import Templates, named_templates
 from forerun.text.tokenizer import BYTE_TOKEN, SPACE_MARK, Tokenizer, missing_tokenizer
@@ -144,7 +145,7 @@ def _markers(keys: Mapping[str, Any], vocab: Mapping[str, int], types: list[int]
 
 
 def _rebuild(keys: Mapping[str, Any], source: str) -> Tokenizer:
-    if lacking := next((key for key in _LACKING if keys.get(key)), None):
+    if keys["model"] != "bert" and (lacking := next((key for key in _LACKING if keys.get(key)), None)):
         raise ModelError(f"{source} needs {_PREFIX}{lacking}, which Forerun lacks. Use its Hugging Face folder.")
     tokens: list[str] = keys["tokens"]
     types: list[int] = keys["token_type"].tolist() if "token_type" in keys else [TokenType.NORMAL] * len(tokens)
@@ -158,9 +159,18 @@ def _rebuild(keys: Mapping[str, Any], source: str) -> Tokenizer:
     elif keys["model"] == "gemma4":
         core, add_bos = _with_space_marks(vocab, types, _merges(keys), pad=False), True
         keys = {**keys, "add_bos_token": True}  # the first conversions said no, and the model needs it
+    elif keys["model"] == "bert":
+        markers = [marker.content for marker in _markers(keys, vocab, types)]
+        core, add_bos = encoder_tokenizers.word_piece(keys, vocab, markers), True
+        # Older files name only these, and llama.cpp adds them whatever a file says.
+        ends = {"bos_token_id": keys.get("cls_token_id", 101), "eos_token_id": keys.get("seperator_token_id", 102)}
+        keys = {**ends, **keys, "add_bos_token": True, "add_eos_token": True}
+    elif keys["model"] == "t5":
+        core, add_bos = encoder_tokenizers.unigram(keys), False
     else:
         raise ModelError(
-            f"{source} has a tokenizer of the kind {keys['model']!r:.60}; Forerun reads gpt2, llama and gemma4."
+            f"{source} has a tokenizer of the kind {keys['model']!r:.60}; "
+            "Forerun reads gpt2, llama, gemma4, bert and t5."
         )
 
     core.add_tokens(_markers(keys, vocab, types))
@@ -219,8 +229,10 @@ def _describe_model(tokenizer: Tokenizer, tokens: list[str], source: str) -> dic
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
         scores = [-float(ranks.get(token, len(model["merges"]))) for token in tokens]
         return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": tokenizer.pads_first_word}
+    elif keys := encoder_tokenizers.describe(description, tokens):
+        return keys
     raise ModelError(
-        f"The tokenizer of {source} has no GGUF form that Forerun knows. It writes SentencePiece BPE, and "
+        f"The tokenizer of {source} has no GGUF form that Forerun knows. It writes WordPiece, SentencePiece, and "
         f"byte-level BPE that splits like: {', '.join(SPLIT_RULES)}. The model still runs from its folder."
     )
 
@@ -230,8 +242,9 @@ def to_metadata(tokenizer: Tokenizer, vocab_size: int, source: str) -> dict[str,
         return {_PREFIX + "model": "none"}
     spellings = tokenizer.spellings()
     tokens = [spellings.get(token, f"[PAD{token}]") for token in range(vocab_size)]
-    keys = _describe_model(tokenizer, tokens, source) | {
+    keys = {
         "tokens": tokens,
+        **_describe_model(tokenizer, tokens, source),
         "token_type": np.array([_token_type(tokenizer, token, spellings.get(token)) for token in range(vocab_size)]),
         "add_bos_token": tokenizer.add_bos,
         "add_eos_token": tokenizer.add_eos,

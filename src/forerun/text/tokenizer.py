@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -61,6 +61,13 @@ class Tokenizer:
             ids.append(eos)
         return ids
 
+    def encode_each(self, texts: Sequence[str], *, literal: bool = False) -> list[list[int]]:
+        """With no BOS or EOS. The texts must be valid Unicode. Other threads run meanwhile."""
+        if self.missing:
+            raise ModelError(self.missing)
+        core = self._literal_core(starts_text=True) if literal else self.core
+        return [each.ids for each in core.encode_batch_fast(list(texts), add_special_tokens=False)]
+
     def refuse_beyond(self, text: str, ctx_size: int) -> None:
         """Stops early at a text that is far too long, which could take seconds and gigabytes to read whole."""
         if len(text) > max(_LONG_TEXT, 4 * ctx_size):
@@ -102,6 +109,9 @@ class Tokenizer:
     def written_bytes(self, token: int) -> bytes:
         """As a prompt has it, control tokens too."""
         return str(added.content).encode() if (added := self.added.get(token)) else self.token_bytes(token)
+
+    def written(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.written_bytes, ids)).decode(errors="replace")
 
     def spellings(self) -> dict[int, str]:
         return {token: spelling for spelling, token in self.core.get_vocab().items()}

@@ -115,6 +115,9 @@ class TorchBackend:
         self.description = f"PyTorch on {device} in {str(weights.half).removeprefix('torch.')}"
         self.arithmetic = f"{self.description} {torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
 
+    def sibling(self) -> "TorchBackend":
+        return TorchBackend(self._weights.device)
+
     def held_bytes(self, tensor: Tensor) -> int:
         return self._weights.held_bytes(tensor)
 

@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
+import math
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from anyio.from_thread import start_blocking_portal
 
 from forerun.engine.engine import MAX_RUNNING
 from forerun.errors import InternalError
-from forerun.jobs.batch.items import SYSTEM_ONE, Item, Outcome
+from forerun.jobs.batch.items import EMBEDDINGS, RERANK, SYSTEM_ONE, Item, Outcome
 from forerun.jobs.batch.settings import BatchParams
 from forerun.jobs.batch.window import Window
-from forerun.loading.runtime import Runtime
+from forerun.service.catalog import Catalog, Entry
+from forerun.service.pool import ModelPool, PoolSettings
 from forerun.service.presets import Presets
-from forerun.service.served import Client, ServedModel
+from forerun.service.served import Client
 from forerun.service.service import Service
 
 _PAUSES = (0, 1, 4)  # seconds before each attempt at a line
@@ -25,9 +28,11 @@ _log = logging.getLogger("forerun")
 
 
 class Answerer:
-    def __init__(self, runtime: Runtime, params: BatchParams) -> None:
-        self._ctx_size = runtime.ctx_size
-        self._service = Service(ServedModel(runtime, Presets(params.sampling), params.calibration), sys.maxsize)
+    def __init__(self, entries: Sequence[Entry], params: BatchParams) -> None:
+        limits = replace(params.limits, keep_alive=math.inf)
+        machine = entries[0].params if len(entries) == 1 else params.loading
+        settings = PoolSettings(Presets(params.sampling), params.calibration, sys.maxsize, limits, machine)
+        self._service = Service(ModelPool(Catalog(entries), settings))
 
     def answers(self, items: Iterable[Item], on_finished: Callable[[], None]) -> Generator[Outcome, None, None]:
         room = asyncio.Semaphore(MAX_RUNNING)
@@ -43,7 +48,7 @@ class Answerer:
                 on_finished()
 
     def close(self) -> None:
-        self._service.close()
+        self._service.pool.close()
 
     async def _answer(self, item: Item, room: asyncio.Semaphore) -> Outcome:
         if item.fault:
@@ -57,7 +62,9 @@ class Answerer:
         if item.url == SYSTEM_ONE:
             return bool(body.get("truncated"))
         usage = body.get("usage") or {}
-        return bool(sum(usage.get(name) or 0 for name in _TOKEN_COUNTS) >= self._ctx_size)
+        if item.url in (EMBEDDINGS, RERANK) or not usage:
+            return False
+        return bool(sum(usage.get(name) or 0 for name in _TOKEN_COUNTS) >= self._service.pool.ctx_sizes[body["model"]])
 
     async def _ask_until_answered(self, item: Item) -> tuple[int, dict[str, Any]]:
         """A fault of ours says nothing about the line, so it is never the line's result."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, Self, TypeAlias
 
 CHAT, COMPLETIONS, SYSTEM_ONE = "/v1/chat/completions", "/v1/completions", "/v1/systemone"
-ROUTES = (CHAT, COMPLETIONS, SYSTEM_ONE, "/v1/responses", "/v1/messages")
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
+ROUTES = (CHAT, COMPLETIONS, SYSTEM_ONE, EMBEDDINGS, RERANK, "/v1/responses", "/v1/messages")
 
 
 def _digest(*parts: object) -> str:
@@ -22,17 +23,21 @@ class Item(NamedTuple):
     url: str = ""
     body: bytes = b""
     fault: str | None = None  # why it is no request
+    digest_as_text: str = ""  # which results store for a line that was no request when they were written
 
     @classmethod
     def asking(
         cls, line: int, custom_id: str | int | float, url: str, body: dict[str, Any], with_flags: dict[str, Any]
     ) -> Self:
-        # Sampling flags reach a route as its presets. Decisions have none, so their flags go in the body.
-        sent = with_flags if url == SYSTEM_ONE else body
+        # Sampling flags reach a route as its presets. The other flags go in the body.
+        sent = with_flags if url in (SYSTEM_ONE, EMBEDDINGS, RERANK) else body
         if sent.get("stream"):
             sent = sent | {"stream": False}
         digests = _digest(custom_id, url, body), _digest(custom_id, url, with_flags)
         return cls(line, custom_id, *digests, url, json.dumps(sent).encode())
+
+    def read_from(self, text: str) -> Self:
+        return self._replace(digest_as_text=_digest(self.custom_id, text.strip()))
 
     @classmethod
     def faulty(cls, line: int, custom_id: str | int | float, text: str, fault: str) -> Self:

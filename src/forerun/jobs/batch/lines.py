@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from forerun.decisions.questions import without_repeats
 from forerun.errors import ArgumentError, ForerunError
-from forerun.jobs.batch.items import CHAT, COMPLETIONS, ROUTES, SYSTEM_ONE, Item, default_id
+from forerun.jobs.batch.items import CHAT, COMPLETIONS, EMBEDDINGS, RERANK, ROUTES, SYSTEM_ONE, Item, default_id
 from forerun.options.params import CONSTRAINTS
 from forerun.service.bodies import MAX_BODY_BYTES, MAX_NESTING, is_shallow
 from forerun.textfile import Line, read_lines
@@ -61,7 +61,7 @@ def json_items(
         try:
             fields = _object(line)
             custom_id = custom_id if (given := _take_id(fields, id_name, kept)) is None else given
-            yield Item.asking(line.number, custom_id, *translate(fields))
+            yield Item.asking(line.number, custom_id, *translate(fields)).read_from(line.text)
         except ForerunError as error:
             yield Item.faulty(line.number, custom_id, line.text, str(error))
 
@@ -71,8 +71,8 @@ def _without_nulls(fields: Fields) -> Fields:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _as_json(line: Line) -> Line:
-    return line._replace(text=json.dumps({"prompt": line.text.strip()}))
+def _as_json(line: Line, field: str) -> Line:
+    return line._replace(text=json.dumps({field: line.text.strip()}))
 
 
 def _request(fields: Fields, raw: bool) -> tuple[str, Fields]:
@@ -85,7 +85,11 @@ def _request(fields: Fields, raw: bool) -> tuple[str, Fields]:
     if "questions" in fields and "messages" not in fields:
         return SYSTEM_ONE, fields
     if not fields.keys() & {"prompt", "messages"}:
-        raise ArgumentError('It needs a "prompt", "messages", or a "url" and a "body". For data, pass --questions.')
+        if "input" in fields or "documents" in fields:
+            return RERANK if "documents" in fields else EMBEDDINGS, fields
+        raise ArgumentError(
+            'It needs a "prompt", "messages", an "input" to embed, or a "url" and a "body". For data, pass --questions.'
+        )
     if "messages" not in fields and (raw or not isinstance(fields["prompt"], str)):
         return COMPLETIONS, fields
     turns = fields["messages"] if "messages" in fields else [{"role": "user", "content": fields.pop("prompt")}]
@@ -114,12 +118,19 @@ def filled_lines(path: Path, encoding: str) -> tuple[Iterator[Line], bool]:
 
 
 def read_requests(
-    path: Path, sampling: Mapping[str, Any], deciding: Mapping[str, Any], raw: bool, encoding: str = "utf-8"
+    path: Path,
+    sampling: Mapping[str, Any],
+    deciding: Mapping[str, Any],
+    raw: bool,
+    encoding: str = "utf-8",
+    embed: bool = False,
 ) -> Iterator[Item]:
-    """A line's own settings win over those given here."""
+    """A line's own settings win over those given here. With `embed`, plain lines are texts to embed."""
 
     def translate(fields: Fields) -> tuple[str, Fields, Fields]:
         url, body = _request(_without_nulls(fields), raw)
+        if url in (EMBEDDINGS, RERANK):
+            return url, body, {"truncate": True} | body if deciding.get("truncate") else body
         overruled = CONSTRAINTS if body.keys() & {*CONSTRAINTS, "response_format"} else ()
         defaults = sorted((deciding if url == SYSTEM_ONE else sampling).items())
         return url, body, {name: value for name, value in defaults if name not in overruled} | body
@@ -127,4 +138,6 @@ def read_requests(
     lines, is_json = filled_lines(path, encoding)
     if not is_json and path.suffix.lower() in (".csv", ".tsv"):
         raise ArgumentError(f"{path} is a table. Pass --questions FILE to decide on its rows, or give JSON lines.")
-    return json_items(lines if is_json else map(_as_json, checked_lines(path, lines)), translate)
+    if not is_json:
+        lines = (_as_json(line, "input" if embed else "prompt") for line in checked_lines(path, lines))
+    return json_items(lines, translate)

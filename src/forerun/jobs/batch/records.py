@@ -77,6 +77,8 @@ class Record(NamedTuple):
 
     def answers(self, item: Item) -> bool:
         digest: str = self.fields["forerun"]["digest"]
+        if self.fields.get("response") is None and digest == item.digest_as_text:
+            return True
         if self.settings is not None:
             return digest == item.digest
         # Version 1 spelled unreadable bytes in another way.

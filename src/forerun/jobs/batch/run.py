@@ -6,13 +6,12 @@ import itertools
 import json
 import tempfile
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from forerun.backends.ops import Progress
-from forerun.checkpoint.source import short_name
 from forerun.errors import ArgumentError, ForerunWarning
 from forerun.files import identity_of
 from forerun.jobs.batch.answerer import Answerer
@@ -20,7 +19,7 @@ from forerun.jobs.batch.items import Answering, Item
 from forerun.jobs.batch.records import Record
 from forerun.jobs.batch.results import Results, open_results
 from forerun.jobs.batch.settings import BatchParams, Settings, describe_difference, only_lifts_limits, settings_of
-from forerun.loading.loader import load
+from forerun.service.catalog import Entry
 
 
 @dataclass
@@ -45,14 +44,14 @@ class _Resumption:
 
 
 @contextlib.contextmanager
-def answering_here(model: str, params: BatchParams) -> Iterator[Answering]:
-    with contextlib.closing(Answerer(load(model, params.loading), params)) as answerer:
+def answering_here(entries: Sequence[Entry], params: BatchParams) -> Iterator[Answering]:
+    with contextlib.closing(Answerer(entries, params)) as answerer:
         yield answerer.answers
 
 
 @dataclass
 class BatchJob:
-    model: str
+    entries: Sequence[Entry]
     params: BatchParams
     source: Path
     read: Callable[[], Iterator[Item]]
@@ -93,11 +92,11 @@ class BatchJob:
 
     @functools.cached_property
     def _name(self) -> str:
-        return short_name(self.model)
+        return ", ".join(entry.name for entry in self.entries)
 
     @functools.cached_property
     def _settings(self) -> Settings:
-        return settings_of(self.model, self.params)
+        return settings_of(self.entries, self.params)
 
     def _plan(self, results: Results, totals: Totals) -> _Resumption:
         """Checks every record, and counts those that stay."""

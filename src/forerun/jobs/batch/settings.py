@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,9 +18,11 @@ from forerun.options.params import (
     DecisionParams,
     ModelParams,
     NgramParams,
+    PoolParams,
     SpeculationParams,
 )
 from forerun.runner.kv_budget import KvBudget
+from forerun.service.catalog import Entry
 from forerun.textfile import read_text
 
 Settings: TypeAlias = dict[str, Any]  # what the command does not set is left out, so that new options spoil no old file
@@ -41,19 +43,22 @@ _GROUPS = (ModelParams, CallParams, DecisionParams)
 _OF_THE_MODEL = {
     "weights": "the model's weights",
     "description": "the model's config, tokenizer or template",
+    "setup": "the system prompt or the sampling of its set-up",
+    "models": "the list of models",
 }
-_OF_READING = {"raw": "--raw", "id_column": "--id-column", "state_column": "--state-column"}
+_OF_READING = {"raw": "--raw", "embed": "--embed", "id_column": "--id-column", "state_column": "--state-column"}
 
 
 @dataclass(frozen=True)
 class BatchParams:
     """What the command says of all lines."""
 
-    loading: ModelParams
+    loading: ModelParams  # a model's set-up adds to these
     sampling: CallOptions  # only those that it sets: the others come from the line or the model
     deciding: DecisionParams
     calibration: Calibration
     reading: Mapping[str, object] = field(default_factory=dict)  # the flags that say how lines become requests
+    limits: PoolParams = field(default_factory=PoolParams)
 
 
 def _brief(value: object) -> Any:
@@ -75,9 +80,21 @@ def _sampling_flags(given: CallOptions) -> Settings:
     return flags
 
 
-def settings_of(model: str, params: BatchParams) -> Settings:
-    """It loads no weights."""
-    loading = params.loading
+def settings_of(entries: Sequence[Entry], params: BatchParams) -> Settings:
+    """It loads no weights. Where several models differ, it has a digest of all their values."""
+    each = {entry.name: _settings_of_one(entry, params) for entry in entries}
+    joined = {}
+    for key in sorted({key for settings in each.values() for key in settings}):
+        values = [(name, settings.get(key)) for name, settings in sorted(each.items())]
+        is_shared = all(value == values[0][1] for _, value in values)
+        joined[key] = values[0][1] if is_shared else _brief(values)
+    if len(each) > 1 or params.limits.max_memory:  # they get shorter contexts, and lines choose among them
+        joined["models"] = _brief(sorted(each))
+    return joined
+
+
+def _settings_of_one(entry: Entry, params: BatchParams) -> Settings:
+    loading = entry.params
     values = {name: value for name, value in params.reading.items() if value} | _sampling_flags(params.sampling)
     for group in (loading, params.deciding):
         for name, option in group.definitions().items():
@@ -85,7 +102,7 @@ def settings_of(model: str, params: BatchParams) -> Settings:
             if name not in _ONLY_FOR_SPEED and value != option.default and value is not False:
                 values[name] = value
 
-    specs = open_models(model, loading)
+    specs = open_models(entry.model, loading)
     if budget := KvBudget.of(loading, specs):
         values["kv_budget"] = budget.tokens  # a size in bytes is shared with the drafters
     if template := loading.chat_template:
@@ -93,6 +110,8 @@ def settings_of(model: str, params: BatchParams) -> Settings:
     values["calibration"] = sorted(params.calibration.temperatures.items()) or None
     checkpoint = specs[0].checkpoint
     values["lora"] = checkpoint.config.get(lora.DIGESTS)
+    if (setup := checkpoint.setup) and (setup.system is not None or setup.sampling):
+        values["setup"] = [setup.system, sorted(setup.sampling.items())]
     values["weights"] = weights_digest(checkpoint)
     values["description"] = description_digest(checkpoint)
     return {name: _brief(value) for name, value in sorted(values.items()) if value is not None}

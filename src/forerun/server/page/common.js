@@ -13,7 +13,8 @@ export function showSettings(shown) {
 export async function call(path, request = {}) {
   if (/[^ -~]/.test(settings.key.value)) throw new Error("The API key has a character that is not ASCII.");
   const headers = { "Content-Type": "application/json", Authorization: `Bearer ${settings.key.value}` };
-  const response = await fetch(path, { headers, ...request }).catch((error) => {
+  const model = encodeURIComponent(byId("model").value);
+  const response = await fetch(model ? `${path}?model=${model}` : path, { headers, ...request }).catch((error) => {
     throw error.name === "AbortError" ? error : new Error("The server does not answer. Is it still running?");
   });
   if (response.status === 401) {

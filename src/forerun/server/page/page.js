@@ -12,7 +12,9 @@ function showTab(name) {
 
 async function showModel() {
   try {
-    byId("model").textContent = (await (await call("v1/models")).json()).data[0].id;
+    const { data } = await (await call("v1/models")).json();
+    const chats = data.filter((model) => model.kind === "chat");
+    byId("model").replaceChildren(...(chats.length ? chats : data).map((model) => new Option(model.id)));
     byId("error").textContent = "";
   } catch (error) {
     byId("error").textContent = error.message;

@@ -211,8 +211,6 @@ class CompletionBody(Body):
     def options(self, *nested: Setting) -> dict[str, Any]:
         if (self.best_of or 1) > (self.n or 1):
             raise refusal("best_of", "Ask for n choices, with logprobs")
-        if self.suffix:
-            raise refusal("suffix", "Put the model's own markers in the prompt")
         return super().options(*nested) | {"logprobs": self.logprobs}
 
     def prompts(self) -> list[Any]:

@@ -14,6 +14,17 @@ from forerun.text.tokenizer import Tokenizer
 _LOWEST = -9999.0  # JSON has no infinity
 
 
+def scored_token(tokenizer: Tokenizer, score: TokenLogprobs, *, with_ids: bool = False) -> dict[str, Any]:
+    """A token of a chat's reply with its alternatives. Ollama and llama-server have this form too."""
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        spelling = tokenizer.written_bytes(token).decode(errors="replace")
+        fields = {"token": spelling, "logprob": max(_LOWEST, logprob), "bytes": list(tokenizer.token_bytes(token))}
+        return {"id": token, **fields} if with_ids else fields
+
+    return entry(score.token_id, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top_logprobs.items()]}
+
+
 class ReplyChoice(ABC):
     """Each call of take() gives what is new. Called once at the end, that is all of it."""
 
@@ -71,7 +82,7 @@ class ChatChoice(ReplyChoice):
         if not self._shows_reasoning:
             message.pop("reasoning_content", None)
         scores = self.request.logprobs(start, end)
-        logprobs = None if scores is None else {"content": list(map(self._scored, scores))}
+        logprobs = None if scores is None else {"content": [scored_token(self.tokenizer, score) for score in scores]}
         return {"delta" if streaming else "message": message, "logprobs": logprobs}
 
     def _delta(self, gains: list[tuple[Block, str]], first: bool) -> dict[str, Any]:
@@ -85,15 +96,6 @@ class ChatChoice(ReplyChoice):
             delta.setdefault("tool_calls", []).append({"index": index, **call})
             self._announced = index + 1
         return delta
-
-    def _scored(self, score: TokenLogprobs) -> dict[str, Any]:
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            data = list(self.tokenizer.token_bytes(token))
-            return {"token": self.spelling(token), "logprob": max(_LOWEST, logprob), "bytes": data}
-
-        return entry(score.token_id, score.logprob) | {
-            "top_logprobs": [entry(*top) for top in score.top_logprobs.items()]
-        }
 
 
 class TextChoice(ReplyChoice):

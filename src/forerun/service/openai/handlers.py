@@ -2,11 +2,14 @@
 
 import secrets
 import time
+from collections.abc import Sequence
 
 from forerun.engine.builder import TokenizedPrompt
 from forerun.engine.generation import Generation
 from forerun.engine.scored import ScoredGeneration
-from forerun.service.fields import check_stop_ids
+from forerun.service.fields import check_stop_ids, refusal
+from forerun.service.infill import infill_generation
+from forerun.service.listing import Listed
 from forerun.service.openai.body import ChatBody, CompletionBody
 from forerun.service.openai.choices import ChatChoice, TextChoice
 from forerun.service.openai.generations import chat_generations, for_each_choice
@@ -26,9 +29,7 @@ def _envelope(model: ServedModel, prefix: str, kind: str) -> Json:
 
 
 def _written(prompt: str | list[int], tokenizer: Tokenizer) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return b"".join(map(tokenizer.written_bytes, prompt)).decode(errors="replace")
+    return prompt if isinstance(prompt, str) else tokenizer.written(prompt)
 
 
 def chat(model: ServedModel, data: bytes, client: Client) -> Reply:
@@ -53,26 +54,41 @@ def completions(model: ServedModel, data: bytes, client: Client) -> Reply:
     each_params = for_each_choice(builder.params(options), body.n)
     choices: list[TextChoice] = []
     for prompt in body.prompts():
-        ids = builder.token_ids(prompt, add_special=body.add_special_tokens is not False)
+        if body.suffix and (body.echo or not isinstance(prompt, str)):
+            raise refusal("suffix", "It needs a prompt that is text, and no echo")
+        ids = [] if body.suffix else builder.token_ids(prompt, add_special=body.add_special_tokens is not False)
         echo = _written(prompt, tokenizer) if body.echo else None
         for params in each_params:
-            request = builder.generation(TokenizedPrompt(ids), params, ScoredGeneration if scored else Generation)
+            if body.suffix:
+                request = infill_generation(model, params, prompt, body.suffix)
+            else:
+                request = builder.generation(TokenizedPrompt(ids), params, ScoredGeneration if scored else Generation)
             request.scope = client.scope(body.extra)
             choices.append(TextChoice(len(choices), request, tokenizer, echo, prompt_only))
     return ChoicesReply(choices, body, _envelope(model, "cmpl", "text_completion"))
 
 
-def model_card(model: ServedModel) -> Json:
+def model_card(model: Listed) -> Json:
+    card = model.card
     return {
-        "id": model.runtime.name,
+        "id": model.name,
         "object": "model",
-        "created": int(model.loaded_at),
+        "created": int(card.modified),
         "owned_by": "forerun",
-        "max_model_len": model.runtime.ctx_size,
+        "max_model_len": model.ctx_size,
+        "kind": card.kind,
+        "meta": {
+            "n_ctx": model.ctx_size,
+            "n_ctx_train": card.context,
+            "n_params": card.parameters,
+            "size": card.nbytes,
+        },
     }
 
 
-def model_list(model: ServedModel) -> Json:
-    date = time.strftime("%Y-%m-%d", time.gmtime(model.loaded_at))
-    for_typesafe = {"name": model.runtime.name, "description": "Served by Forerun.", "release_date": date}
-    return {"object": "list", "data": [model_card(model)], "models": [for_typesafe]}
+def model_list(models: Sequence[Listed]) -> Json:
+    def for_typesafe(model: Listed) -> Json:
+        date = time.strftime("%Y-%m-%d", time.gmtime(model.card.modified))
+        return {"name": model.name, "description": "Served by Forerun.", "release_date": date}
+
+    return {"object": "list", "data": list(map(model_card, models)), "models": list(map(for_typesafe, models))}

@@ -1,0 +1,1 @@
+"""The routes of llama-server's own that editors use."""

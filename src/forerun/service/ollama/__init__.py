@@ -1,0 +1,3 @@
+"""Ollama's API. Its chats are translated into OpenAI's."""
+
+PREFIX = "/api/"
