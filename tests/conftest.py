@@ -16,6 +16,7 @@ from forerun.jobs.convert import convert
 from forerun.models.opening import open_checkpoint
 from support.clef import make_clef
 from support.heads import add_head
+from support.ollama_server import running_ollama
 from support.tiny import make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -96,3 +97,11 @@ def llama_cpp():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def ollama():
+    if not (program := os.environ.get("FORERUN_OLLAMA")):
+        pytest.skip("set FORERUN_OLLAMA to Ollama's program")
+    with running_ollama(program) as server:
+        yield server

@@ -53,7 +53,7 @@ def byte_level_json(style):
 
 
 @functools.cache
-def sentencepiece_model():
+def sentencepiece_model(add_dummy_prefix=True):
     out = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(AWKWARD_TEXTS * 4),
@@ -65,6 +65,7 @@ def sentencepiece_model():
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
+        add_dummy_prefix=add_dummy_prefix,
         minloglevel=2,
     )
     return out.getvalue()

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +25,7 @@ from forerun.checkpoint.safetensors_file import read_safetensors
 from forerun.checkpoint.source import parse_name
 from forerun.checkpoint.tensor import Source, Tensor
 from forerun.checkpoint.types import Bytes, Floats, WeightType
-from forerun.errors import ModelError
+from forerun.errors import ForerunWarning, ModelError
 
 _PEFT_FACTOR = re.compile(r"(.+)\.lora_(?:(A|B)(?:\.default)?\.weight|embedding_(A|B))")
 _GGUF_FACTOR = re.compile(r"(.+)\.lora_([ab])")
@@ -142,12 +143,24 @@ def _read_peft(weights: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     return {change.name: change for change in changes}, replacements
 
 
+def _warn_of_shuffled_factors(metadata: Mapping[str, Any], stored: Mapping[str, Tensor], model: str) -> None:
+    """Ollama reorders A for RoPE where B needs it, in one of two ways that its file does not tell apart."""
+    is_ollamas = metadata.get("general.version") == "v0.2" and "llama.attention.head_count" in metadata
+    if is_ollamas and any(re.search(r"\.attn_[qk]\.", name) for name in stored):
+        message = (
+            f"Ollama's converter shuffled the query and key factors of the adapter for {model}, so it will not act as "
+            "it was trained to. Run the base model with the adapter's own folder as --lora."
+        )
+        warnings.warn(message, ForerunWarning, stacklevel=2)
+
+
 def _read_gguf(path: Path, layout: GgufLayout, base: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     metadata, stored = read_gguf(path)
     if metadata.get("adapter.type") != "lora" or "adapter.alora.invocation_tokens" in metadata:
         raise ModelError(f"{path} is no plain LoRA adapter.")
     if (architecture := metadata.get("general.architecture")) != layout.architecture:
         raise ModelError(f"{path} is an adapter for {architecture!s:.60}, and {base.name} is {layout.architecture}.")
+    _warn_of_shuffled_factors(metadata, stored, base.name)
     alpha = _number(metadata.get("adapter.lora.alpha", 0), "adapter.lora.alpha", path)
     pairs: dict[str, dict[str, Tensor]] = {}
     replacements = {}

@@ -130,6 +130,8 @@ class _Header:
                 f"{self._path} stores {name} as type {type_id}, which is unknown. "
                 "Upgrade Forerun, or use another quantisation."
             ) from None
+        if shape == (0,) and name.startswith("rope_factors_"):  # as Ollama writes a Phi that has none
+            return name, shape, WeightType.F32, 0
         if not shape or not math.prod(shape) or shape[-1] % block_of(weight_type)[0]:
             raise self.damaged(f"{name} cannot have the shape {list(shape)} as {weight_type.name}")
         return name, shape, weight_type, offset
@@ -141,6 +143,7 @@ def _parse(path: Path, header: _Header) -> tuple[dict[str, Any], list[Tensor]]:
     tensor_count, key_count = header.count(_MAX_ENTRIES, "tensors"), header.count(_MAX_ENTRIES, "keys")
     metadata = {header.strings(1)[0]: header.value(header.scalar("I")) for _ in range(key_count)}
     entries = [header.tensor_entry() for _ in range(tensor_count)]
+    entries = [entry for entry in entries if entry[1] != (0,)]
 
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or not 0 < alignment <= _MAX_ALIGNMENT or alignment & (alignment - 1):

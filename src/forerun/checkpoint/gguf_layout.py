@@ -29,6 +29,8 @@ class GgufLayout:
     adjacent_pairs: bool = False
     # Gives the metadata of a file that Ollama wrote as llama.cpp would have it.
     from_ollama: Callable[[dict[str, Any]], dict[str, Any]] = lambda metadata: metadata
+    # Where Ollama files it under another family's architecture: that one, and a module that only this one has.
+    ollama_alias: tuple[str, str] | None = None
 
 
 def with_keys_renamed(metadata: Mapping[str, Any], prefix: str, names: Mapping[str, str | None]) -> dict[str, Any]:

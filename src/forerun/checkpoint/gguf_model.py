@@ -79,13 +79,26 @@ def _generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in found.items()}
 
 
+def _under_own_architecture(
+    metadata: dict[str, Any], stored: Mapping[str, Tensor], layouts: Mapping[str, GgufLayout]
+) -> dict[str, Any]:
+    for layout in layouts.values():
+        alias, module = layout.ollama_alias or ("", "")
+        if alias and alias == metadata["general.architecture"] and any(f".{module}." in name for name in stored):
+            moved = {re.sub(rf"^{alias}\.", f"{layout.architecture}.", key): value for key, value in metadata.items()}
+            return moved | {"general.architecture": layout.architecture}
+    return metadata
+
+
 def open_gguf(name: str, path: Path, layouts: Mapping[str, GgufLayout]) -> Checkpoint:
     metadata, stored = read_gguf(path)
-    if not isinstance(architecture := metadata.get("general.architecture"), str):
+    if not isinstance(metadata.get("general.architecture"), str):
         raise ModelError(f"{path} names no general.architecture, so it is not a model.")
     if metadata.get("general.type") == "adapter":
         raise adapter_as_model(path)
     refuse_rotation(metadata, str(path))
+    metadata = _under_own_architecture(metadata, stored, layouts)
+    architecture = metadata["general.architecture"]
     if layout := layouts.get(architecture):
         metadata = layout.from_ollama(metadata)
         config = config_from_metadata(metadata, layout, str(path), stored)

@@ -117,18 +117,18 @@ def read_gguf(keys: GgufKeys, config: dict[str, Any]) -> dict[str, Any]:
     return found | {"sliding_window_pattern": pattern}
 
 
-_OLLAMA_SIGNS = ("gemma3.mm.tokens_per_image", "gemma3.rope.global.freq_base", "tokenizer.ggml.add_padding_token")
+_OLLAMA_SIGNS = ("gemma3.mm.tokens_per_image", "gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base", "tokenizer.ggml.add_padding_token")
 
 
 def _from_ollama(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Its files leave out the scaling that stretches the larger models to their context."""
+    """Its files leave out the scaling that stretches the larger models to their context, and how a text starts."""
     if "gemma3.attention.layer_norm_rms_epsilon" in metadata and not any(key in metadata for key in _OLLAMA_SIGNS):
         return metadata
-    missing: dict[str, Any] = {}
+    missing: dict[str, Any] = {"tokenizer.ggml.add_space_prefix": False}
     if metadata.get("gemma3.context_length") == _LONG_CONTEXT:
         missing |= {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
     names = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
-    return missing | with_keys_renamed(metadata, "gemma3.", names)
+    return missing | with_keys_renamed(metadata, "gemma3.", names) | {"tokenizer.ggml.add_bos_token": True}
 
 
 GGUF = GgufLayout(

@@ -71,14 +71,20 @@ def _read_gguf(keys: GgufKeys, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _is_zero(value: object) -> bool:
+    return isinstance(value, float) and value == 0
+
+
 def _from_ollama(metadata: dict[str, Any]) -> dict[str, Any]:
+    """It writes 0 for what a config leaves out."""
     names = {
         "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
         "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
         "rope.scaling.mscale_all_dim": _MSCALE,
         "rope.scaling_beta": _BETA,
     }
-    return with_splitting_rule(with_keys_renamed(metadata, "mistral3.", names), "tekken")
+    unset = {name: None for name in names if _is_zero(metadata.get(f"mistral3.{name}"))}
+    return with_splitting_rule(with_keys_renamed(metadata, "mistral3.", names | unset), "tekken")
 
 
 FAMILIES = [

@@ -10,7 +10,7 @@ import numpy as np
 from forerun.backends.graph import Rows, silu
 from forerun.checkpoint.checkpoint import Checkpoint
 from forerun.checkpoint.gguf_keys import GgufKeys
-from forerun.checkpoint.gguf_layout import GgufLayout
+from forerun.checkpoint.gguf_layout import GgufLayout, with_splitting_rule
 from forerun.models.config import DecoderConfig
 from forerun.models.family import Family
 from forerun.models.layers import Attention, RmsNorm, unfused
@@ -82,6 +82,16 @@ def _for_context(config: Mapping[str, Any], ctx_size: int) -> dict[str, Any]:
     return {_IS_SHORT: ctx_size <= settings.size(_ORIGINAL, 4096)}
 
 
+def _with_rotary_part(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Ollama says that all of a head is rotated. The number of LongRoPE's factors tells how much is."""
+    config = checkpoint.config
+    factors, head_dim = config.get("long_factor"), config.get("head_dim")
+    is_whole = checkpoint.gguf_metadata is not None and config.get("partial_rotary_factor") == 1
+    if is_whole and factors and isinstance(head_dim, int) and 2 * len(factors) < head_dim:
+        return {**config, "partial_rotary_factor": 2 * len(factors) / head_dim}
+    return dict(config)
+
+
 def _fix_up(checkpoint: Checkpoint) -> Checkpoint:
     """Cuts up qkv_proj. One that does not fit the config is left whole, for the model to refuse."""
     settings = Settings(checkpoint.config, checkpoint.name)
@@ -94,7 +104,7 @@ def _fix_up(checkpoint: Checkpoint) -> Checkpoint:
             for role, first, count in (("q", 0, heads), ("k", heads, kv_heads), ("v", heads + kv_heads, kv_heads)):
                 part = tensor.rows(first * head_dim, count * head_dim).renamed(name.replace(".qkv_", f".{role}_"))
                 tensors[part.name] = part
-    return replace(checkpoint, tensors=tensors)
+    return replace(checkpoint, config=_with_rotary_part(checkpoint), tensors=tensors)
 
 
 def _read_gguf(keys: GgufKeys, config: dict[str, Any]) -> dict[str, Any]:
@@ -107,5 +117,6 @@ _GGUF = GgufLayout(
     keys={"attention.sliding_window": "sliding_window", "rope.scaling.original_context_length": _ORIGINAL},
     read=_read_gguf,
     tensor_names={"ffn_up": "mlp.gate_up_proj"},
+    from_ollama=lambda metadata: with_splitting_rule(metadata, "gpt-4o"),  # Phi-4-mini's; it knows the others
 )
 FAMILIES = [Family("phi3", Config, Layer, _GGUF, defaults=_DEFAULTS, fix_up=_fix_up, for_context=_for_context)]

@@ -112,12 +112,18 @@ def _has_raw_norms(checkpoint: Checkpoint) -> bool:
     return not any(name.startswith("language_model.") for name in checkpoint.stored_names)
 
 
+def _ollama_head(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Its converter adds the 1 in the head's decoder layer, but not around it. Its loader also expects raw layers."""
+    around = [norm for norm in _norms(tensors) if norm.name.endswith(tuple(mtp.SHARED_PARTS.values()))]
+    inside = [norm for norm in _norms(tensors) if not norm.name.endswith(tuple(mtp.SHARED_PARTS.values()))]
+    return tensors | with_gains(around + inside if any(map(_looks_raw, inside)) else around)
+
+
 def fix_up(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.gguf_metadata is not None:
         if checkpoint.head.finding != "mtp.":
             return checkpoint
-        # Ollama converts no tensor under that name.
-        return replace(checkpoint, head=replace(checkpoint.head, tensors=_with_gains(checkpoint.head.tensors)))
+        return replace(checkpoint, head=replace(checkpoint.head, tensors=_ollama_head(checkpoint.head.tensors)))
     if _has_raw_norms(checkpoint):
         checkpoint = checkpoint.with_tensors(_with_gains)
     elif raw := next(filter(_looks_raw, _norms(checkpoint.head.tensors)), None):

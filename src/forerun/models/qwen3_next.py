@@ -69,6 +69,11 @@ def _read_gguf(keys: GgufKeys, config: dict[str, Any]) -> dict[str, Any]:
     return qwen3_5.MOE_GGUF.read(keys, config)
 
 
+def _from_ollama(metadata: dict[str, Any]) -> dict[str, Any]:
+    """It names Qwen3.5's splitting rule, which keeps combining marks in their words."""
+    return metadata | {"tokenizer.ggml.pre": "qwen2"} if metadata.get("tokenizer.ggml.pre") == "qwen35" else metadata
+
+
 _GGUF = replace(
     qwen3_5.MOE_GGUF,
     architecture="qwen3next",
@@ -79,6 +84,8 @@ _GGUF = replace(
         "ssm_ba": "linear_attn.in_proj_ba",
         "ssm_in": "linear_attn.in_proj_qkvz",
     },
+    from_ollama=_from_ollama,
+    ollama_alias=("qwen35moe", "ssm_ba"),
 )
 FAMILIES = [
     Family(

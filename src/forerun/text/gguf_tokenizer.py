@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
@@ -48,6 +49,8 @@ _DROPPED_ENDS = (
     "<|calls|>",
 )
 _LLAMA3_END = 128_009
+_STARCODER_SIGN = "<empty_output>"  # SmolLM and Granite 3 have StarCoder's markers, and its splitting rule
+_PADDING = re.compile(r"\[PAD\d+]")
 # Settings that change how text is split, and that Forerun lacks.
 _LACKING = ("normalizer.lowercase", "normalizer.strip_accents", "dna_auto_tags")
 
@@ -68,8 +71,11 @@ def _merges(keys: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _split_rule(keys: Mapping[str, Any], vocab: Mapping[str, int], source: str) -> SplitRule:
-    if keys.get("pre") in (None, "", "default") and vocab.get("<|eot_id|>") == _LLAMA3_END:  # as Ollama has Llama 3
-        return SPLIT_RULES["llama-bpe"]
+    if keys.get("pre") in (None, "", "default"):  # Ollama names none for a rule that it does not know
+        if vocab.get("<|eot_id|>") == _LLAMA3_END:
+            return SPLIT_RULES["llama-bpe"]
+        if _STARCODER_SIGN in vocab:
+            return SPLIT_RULES["smollm"]
     if "pre" not in keys:
         raise ModelError(
             f"{source} is too old to say how it splits text (tokenizer.ggml.pre). Download a newer conversion."
@@ -143,16 +149,35 @@ def _markers(keys: Mapping[str, Any], vocab: Mapping[str, int], types: list[int]
     ]
 
 
+def _token_types(keys: Mapping[str, Any]) -> list[int]:
+    """Ollama fills the end of a vocabulary with markers, which no text should be read as."""
+    tokens = keys["tokens"]
+    types: list[int] = keys["token_type"].tolist() if "token_type" in keys else [TokenType.NORMAL] * len(tokens)
+    for i in reversed(range(len(tokens))):
+        if types[i] != TokenType.USER_DEFINED or not _PADDING.fullmatch(tokens[i]):
+            break
+        types[i] = TokenType.UNUSED
+    return types
+
+
+def _has_lost_its_bos(keys: Mapping[str, Any], vocab: Mapping[str, int], rule: SplitRule) -> bool:
+    """Ollama says to add none where only tokenizer.json adds it. No other converter scores byte-level tokens."""
+    is_also_an_end = keys.get("bos_token_id") == vocab.get("<|endoftext|>")  # as in Phi-4, which adds none
+    return rule.add_bos and "scores" in keys and "bos_token_id" in keys and not is_also_an_end
+
+
 def _rebuild(keys: Mapping[str, Any], source: str) -> Tokenizer:
     if lacking := next((key for key in _LACKING if keys.get(key)), None):
         raise ModelError(f"{source} needs {_PREFIX}{lacking}, which Forerun lacks. Use its Hugging Face folder.")
     tokens: list[str] = keys["tokens"]
-    types: list[int] = keys["token_type"].tolist() if "token_type" in keys else [TokenType.NORMAL] * len(tokens)
+    types = _token_types(keys)
     unused = int(TokenType.UNUSED)
     vocab = {token: i for i, (token, kind) in enumerate(zip(tokens, types, strict=True)) if kind != unused}
     if keys["model"] == "gpt2":
         rule = _split_rule(keys, vocab, source)
         core, add_bos = _byte_level(keys, vocab, rule), rule.add_bos
+        if _has_lost_its_bos(keys, vocab, rule):
+            keys = {**keys, "add_bos_token": True}
     elif keys["model"] == "llama":
         core, add_bos = _sentencepiece(keys, vocab, types), True
     elif keys["model"] == "gemma4":
