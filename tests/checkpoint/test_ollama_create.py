@@ -12,7 +12,8 @@ from forerun.models.model_spec import ModelSpec
 from forerun.models.opening import open_checkpoint
 from support.heads import add_head
 from support.releases import as_released
-from support.tiny import VOCAB_SIZE, make_checkpoint, random_ids, reference_model
+from support.tiny import VOCAB_SIZE, edit_json, make_checkpoint, random_ids, reference_model
+from support.tools import TOOLS
 from support.vocabularies import AWKWARD_TEXTS
 
 IDS = random_ids(90)  # past the windows
@@ -66,7 +67,9 @@ def test_a_model_has_the_logits_and_tokens_of_its_folder(create, name):
     assert found.end_ids >= expected.end_ids
     for text in [*AWKWARD_TEXTS, "a<|im_end|> b</s>c [PAD0]"]:
         assert found.encode(text) == expected.encode(text)
-    assert [found.token_bytes(token) for token in range(VOCAB_SIZE)] == list(map(expected.token_bytes, range(VOCAB_SIZE)))
+    assert [found.token_bytes(token) for token in range(VOCAB_SIZE)] == list(
+        map(expected.token_bytes, range(VOCAB_SIZE))
+    )
 
 
 @pytest.mark.parametrize("variant", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
@@ -84,6 +87,7 @@ def create_adapted(ollama, base, folder, modules):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=modules, init_lora_weights=False)
     peft.get_peft_model(reference_model(base), config).half().save_pretrained(folder, save_embedding_layers=False)
+    shutil.copy(folder / "adapter_model.safetensors", folder / "model.safetensors")  # the only name that it looks for
     ollama.create("adapted", f"FROM {base}\nADAPTER {folder}")
 
 
@@ -102,3 +106,34 @@ def test_an_adapter_that_ollama_shuffled_is_named(create, ollama, tmp_path):
     with pytest.warns(ForerunWarning, match="shuffled the query and key"):
         found = logits("ollama:adapted")
     assert np.abs(found - logits(base, lora=adapter)).max() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("line", "call"),
+    [
+        ('TEMPLATE "<|im_start|><args-json-object>{{ .Prompt }}"', '{"name": "edit", "arguments": {"path": "a"}}'),
+        ('TEMPLATE "<|start_header_id|>{{ .Tools }}{{ .Prompt }}"', '{"name": "edit", "parameters": {"path": "a"}}'),
+        ('TEMPLATE "[SYSTEM_PROMPT][ARGS]{{ .Prompt }}"', '[TOOL_CALLS]edit[ARGS]{"path": "a"}'),
+        ('TEMPLATE "[SYSTEM_PROMPT][CALL_ID][ARGS]{{ .Prompt }}"', "[TOOL_CALLS]edit[CALL_ID]"),
+        ("RENDERER qwen3.5", "<function=edit>\n<parameter=path>\na\n"),
+        ("RENDERER qwen3-coder", "<function=edit>\n<parameter=path>\na\n"),
+        ("RENDERER lfm2", "<|tool_call_start|>[edit(path='a')]"),
+        ("RENDERER glm-4.7", "<tool_call>edit<arg_key>path</arg_key>"),
+        ("RENDERER gemma4", '<|tool_call>call:edit{path:<|"|>a<|"|>}'),
+    ],
+)
+def test_a_model_with_no_jinja_template_is_shown_calls_in_its_familys_form(ollama, editable, monkeypatch, line, call):
+    monkeypatch.setenv("OLLAMA_MODELS", str(ollama.store))
+    folder = as_released(editable("llama3", max_position_embeddings=4096))
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    ollama.create("m", f"FROM {folder}\n{line}")
+    made = {"id": "call_abc123def456", "type": "function", "function": {"name": "edit", "arguments": '{"path": "a"}'}}
+    chat = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": None, "tool_calls": [made]},
+        {"role": "tool", "tool_call_id": made["id"], "content": "Done"},
+    ]
+    llm = LLM("ollama:m")
+    ids = llm._runtime.builder.chat_prompt(chat, None, {"tools": TOOLS}).ids
+    prompt = ModelSpec.open("ollama:m", None).tokenizer.core.decode(ids, skip_special_tokens=False)
+    assert all(part in prompt for part in ("edit_all", call, "Done"))

@@ -117,7 +117,12 @@ def read_gguf(keys: GgufKeys, config: dict[str, Any]) -> dict[str, Any]:
     return found | {"sliding_window_pattern": pattern}
 
 
-_OLLAMA_SIGNS = ("gemma3.mm.tokens_per_image", "gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base", "tokenizer.ggml.add_padding_token")
+_OLLAMA_SIGNS = (
+    "gemma3.mm.tokens_per_image",
+    "gemma3.rope.global.freq_base",
+    "gemma3.rope.local.freq_base",
+    "tokenizer.ggml.add_padding_token",
+)
 
 
 def _from_ollama(metadata: dict[str, Any]) -> dict[str, Any]:
