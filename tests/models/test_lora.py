@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from forerun import LLM, ModelError
+from forerun import LLM, ArgumentError, ModelError
 from forerun.checkpoint.types import decode
 from forerun.jobs.convert import convert
 from forerun.models.model_spec import ModelSpec
@@ -37,7 +39,9 @@ def distance(logits, expected):
 
 
 @pytest.mark.parametrize("as_gguf", [False, True])
-@pytest.mark.parametrize("variant", ["llama", "phi4", "gemma3", "youtu", "lfm2", "granite-h"])
+@pytest.mark.parametrize(
+    "variant", ["llama", "phi4", "gemma3", "gemma4", "gpt_oss", "qwen3_vl", "youtu", "lfm2", "granite-h"]
+)
 def test_a_merged_adapter_gives_the_logits_of_peft(tiny, tiny_gguf, tmp_path, variant, as_gguf):
     targets = {"target_modules": ["in_proj", "q_proj", "input_linear"]} if variant == "granite-h" else {}
     expected = adapt(tiny(variant), tmp_path, **targets)
@@ -113,3 +117,63 @@ def test_what_cannot_be_applied_is_refused(tiny, tiny_gguf, tmp_path):
     edit_json(folder / "adapter_config.json", use_dora=True)
     with pytest.raises(ModelError, match="use_dora = True"):
         LLM(tiny(), lora=folder)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"lora_bias": True}, {"trainable_token_indices": [3]}, {"kasa_config": {}}, {"lora_alpha": True}]
+)
+def test_a_setting_that_we_cannot_honour_is_refused_by_name(tiny, tmp_path, settings):
+    adapt(tiny(), tmp_path)
+    edit_json(tmp_path / "adapter_config.json", **settings)
+    with pytest.raises(ModelError, match=next(iter(settings)) + "( =| must)"):
+        LLM(tiny(), lora=tmp_path)
+
+
+def test_an_adapter_whose_training_diverged_is_refused(tiny, tmp_path):
+    adapt(tiny(), tmp_path)
+    tensors = load_file(path := tmp_path / "adapter_model.safetensors")
+    next(iter(tensors.values()))[0, 0] = torch.nan
+    save_file(tensors, path)
+    with pytest.raises(ModelError, match="NaN or infinite values in the factors"):
+        LLM(tiny(), lora=tmp_path)
+
+
+def test_a_pickled_adapter_is_refused_as_one(tiny, tmp_path):
+    adapt(tiny(), tmp_path)
+    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
+    with pytest.raises(ModelError, match=r"adapter_model\.bin is a pickle"):
+        LLM(tiny(), lora=tmp_path)
+
+
+@pytest.mark.parametrize("file", ["adapter_model.safetensors", "adapter_config.json"])
+def test_either_file_names_an_adapter_and_convert_overwrites_neither(tiny, tmp_path, file):
+    expected = adapt(tiny(), tmp_path)
+    with pytest.raises(ArgumentError, match="is the adapter being merged"):
+        convert(tiny(), tmp_path / file, lora=tmp_path, overwrite=True)
+    np.testing.assert_allclose(LLM(tiny(), lora=tmp_path / file, kv_type="f32").logits(IDS), expected, atol=3e-4)
+
+
+@pytest.mark.parametrize("quant", ["q4_0", "q8_0"])
+def test_an_adapter_may_change_only_some_experts(tiny_gguf, tmp_path, quant):
+    module = "base_model.model.model.layers.0.mlp.experts.1.up_proj"
+    factors = {f"{module}.lora_A.weight": torch.ones(4, 64), f"{module}.lora_B.weight": torch.full((96, 4), 0.1)}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    edit_json(tmp_path / "adapter_config.json", lora_alpha=4)
+    model = tiny_gguf("qwen3_moe", quant)
+    logits = LLM(model, lora=tmp_path).logits(IDS)
+    assert distance(logits, LLM(model).logits(IDS)) > 0.05
+    convert(model, merged := tmp_path / "merged.gguf", lora=tmp_path)
+    np.testing.assert_array_equal(LLM(merged).logits(IDS), logits)
+
+
+def test_a_gguf_adapter_fits_a_folder_of_gemma_4_as_released(tiny_gguf, editable, tmp_path):
+    writer = gguf.GGUFWriter(adapter := tmp_path / "adapter.gguf", "gemma4")
+    writer.add_string("adapter.type", "lora")
+    for factor, shape in (("a", (4, 64)), ("b", (160, 4))):
+        writer.add_tensor(f"blk.0.ffn_up.weight.lora_{factor}", np.full(shape, 0.1, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    edit_json((folder := editable("gemma4")) / "config.json", per_layer_config=None, global_head_dim=48)
+    np.testing.assert_array_equal(*(LLM(model, lora=adapter).logits(IDS) for model in (folder, tiny_gguf("gemma4"))))

@@ -32,9 +32,9 @@ _GGUF_FACTOR = re.compile(r"(.+)\.lora_([ab])")
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others also change the base model
-    **dict.fromkeys(
-        ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication", "target_parameters"), (False, [])
-    ),
+    **dict.fromkeys(("use_dora", "use_qalora", "fan_in_fan_out", "lora_bias"), (False,)),
+    **dict.fromkeys(("layer_replication", "target_parameters", "trainable_token_indices"), ([], {})),
+    **dict.fromkeys(("arrow_config", "kasa_config", "monteclora_config", "velora_config", "use_bdlora"), (False,)),
     "alora_invocation_tokens": (),
 }
 
@@ -94,12 +94,14 @@ def _change(
         len(left) == len(right) in (2, 3) and left[:-2] == right[:-2] and left[-1] == right[-2] and all(left + right)
     ):
         raise ModelError(f"{path} is damaged: the factors of {name} are {list(left)} and {list(right)}.")
+    if not all(np.isfinite(factor.floats()).all() for factor in pair.values()):
+        raise ModelError(f"{path} has NaN or infinite values in the factors of {name}. Its training may have diverged.")
     product.scale = scale_for(left[-1])
     return Tensor(name, (*left[:-1], right[-1]), path, product, WeightType.F32)
 
 
 def _number(value: object, key: str, source: Path) -> float:
-    if not isinstance(value, int | float) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise ModelError(f"{source} has a bad config: {key} must be a number, not {value!r:.60}.")
     return value
 
@@ -116,6 +118,8 @@ def _peft_scale(config: Mapping[str, Any], module: str, source: Path) -> Callabl
 
 def _read_peft(weights: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     source = weights.with_name(ADAPTER_CONFIG)
+    if not weights.exists() and (pickle := weights.with_suffix(".bin")).exists():
+        raise ModelError(f"{pickle} is a pickle, which Forerun never reads. Save the adapter again, as safetensors.")
     if not (source.exists() and weights.exists()):
         raise ModelError(f"{weights.parent} is no LoRA adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}.")
     config = read_json(source)
@@ -164,15 +168,21 @@ def _read_gguf(path: Path, layout: GgufLayout, base: Checkpoint) -> tuple[dict[s
     return unstack_experts(in_our_layout(changes, layout, config)), in_our_layout(replacements, layout, config)
 
 
+def adapter_files(path: Path) -> list[Path]:
+    """The weights, and then any config, of the adapter that has this folder or file."""
+    if path.is_dir() or path.name == ADAPTER_CONFIG:
+        path = (path if path.is_dir() else path.parent) / ADAPTER_WEIGHTS
+    return [path, path.with_name(ADAPTER_CONFIG)] if path.suffix == ".safetensors" else [path]
+
+
 def read_adapter(name: str | os.PathLike[str], layout: GgufLayout, base: Checkpoint) -> Adapter:
     """`base.config` needs a head_dim, for GGUF's order of rows."""
     found = parse_name(name)
-    path = found if isinstance(found, Path) else fetch_adapter(*found)
-    path = path / ADAPTER_WEIGHTS if path.is_dir() else path
+    files = adapter_files(found if isinstance(found, Path) else fetch_adapter(*found))
+    path = files[0]
     is_peft = path.suffix == ".safetensors"
     changes, replacements = _read_peft(path) if is_peft else _read_gguf(path, layout, base)
     if not changes:
         raise ModelError(f"{name} is no LoRA adapter for text: it has no factors for the language model.")
     blank = Checkpoint(str(name), path, base.config, {}, {}, NO_HEAD, None if is_peft else {})
-    digest = files_digest([path, path.with_name(ADAPTER_CONFIG)] if is_peft else [path])
-    return Adapter(replace(blank, tensors=changes), replace(blank, tensors=replacements), digest)
+    return Adapter(replace(blank, tensors=changes), replace(blank, tensors=replacements), files_digest(files))

@@ -7,9 +7,11 @@ from typing import Any
 import gguf
 
 from forerun.backends.ops import Progress
+from forerun.checkpoint.adapter import adapter_files
 from forerun.checkpoint.gguf_layout import GgufLayout
 from forerun.checkpoint.gguf_settings import SAMPLING
 from forerun.checkpoint.gguf_writer import write_gguf
+from forerun.checkpoint.source import parse_name
 from forerun.errors import ArgumentError
 from forerun.jobs import gguf_export
 from forerun.jobs.clef_template import template_metadata
@@ -59,7 +61,8 @@ def convert(
     spec = ModelSpec.open(model, quant, lora=lora, to_run=False)
     if out.exists() and any(out.samefile(tensor.path) for tensor in spec.tensors):
         raise ArgumentError(f"{out} is the model being converted. Name another file.")
-    if lora is not None and out.exists() and Path(lora).exists() and out.samefile(lora):
+    adapter = None if lora is None else parse_name(lora)
+    if isinstance(adapter, Path) and out.exists() and any(map(out.samefile, adapter_files(adapter))):
         raise ArgumentError(f"{out} is the adapter being merged. Name another file.")
     layout = spec.family.gguf
     if spec.auxiliary(ClefHead):

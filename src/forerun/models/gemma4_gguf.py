@@ -49,7 +49,7 @@ def _read_gguf(keys: GgufKeys, config: dict[str, Any]) -> dict[str, Any]:
 
 def fix_up(checkpoint: Checkpoint) -> Checkpoint:
     """GGUF says with its tensors that values come from the keys' projection."""
-    if checkpoint.gguf_metadata is None:
+    if not checkpoint.gguf_metadata:  # an adapter's is empty, and its config may be a folder's
         return checkpoint
     first_global = min(checkpoint.config["per_layer_config"], default=0)
     has_values = f"model.layers.{first_global}.self_attn.v_proj.weight" in checkpoint.tensors

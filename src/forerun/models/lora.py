@@ -2,10 +2,12 @@
 
 import math
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from forerun.checkpoint.adapter import read_adapter
 from forerun.checkpoint.checkpoint import Checkpoint
+from forerun.checkpoint.experts import SINGLE_EXPERT
 from forerun.checkpoint.tensor import Source, Tensor
 from forerun.checkpoint.types import FLOAT_TYPES, Bytes, Floats, TensorType, WeightType, block_of, encode
 from forerun.errors import ModelError
@@ -43,6 +45,21 @@ def _merged(base: Tensor, change: Tensor) -> Tensor:
     return Tensor(base.name, base.shape, base.path, _Sum(matrix, added, finer), finer)
 
 
+def _stack_of(name: str) -> tuple[str, ...] | None:
+    match = SINGLE_EXPERT.fullmatch(name)
+    return match.groups() if match else None
+
+
+def _with_even_experts(tensors: Mapping[str, Tensor], trained: Iterable[str]) -> dict[str, Tensor]:
+    """A layer's experts need one type for each projection, though an adapter may change only some of them."""
+    types = {stack: tensors[name].type for name in trained if (stack := _stack_of(name))}
+    even = dict(tensors)
+    for name, tensor in tensors.items():
+        if (stack := _stack_of(name)) in types:
+            even[name] = replace(tensor, type=types[stack])
+    return even
+
+
 def with_lora(checkpoint: Checkpoint, name: str | os.PathLike[str]) -> Checkpoint:
     family, config = family_of(checkpoint.config, checkpoint.name), build_network(checkpoint).config
     sizes = {key: getattr(config, key) for key in ("head_dim", "num_key_value_heads")}
@@ -69,4 +86,6 @@ def with_lora(checkpoint: Checkpoint, name: str | os.PathLike[str]) -> Checkpoin
     tensors |= replacements
     tensors |= {key: _merged(tensors[key], change) for key, change in changes.items()}
     digests = [*checkpoint.config.get(DIGESTS, []), adapter.digest]
-    return replace(checkpoint, config=checkpoint.config | {DIGESTS: digests}, tensors=tensors)
+    return replace(
+        checkpoint, config=checkpoint.config | {DIGESTS: digests}, tensors=_with_even_experts(tensors, trained)
+    )
