@@ -14,9 +14,9 @@ from forerun.models.family import Advice, Family
 from forerun.models.layers import Attention, Mlp, RmsNorm, with_gains
 from forerun.models.rope import Rope
 from forerun.models.settings import Settings
+from forerun.models.sliding import FULL, SLIDING, SlidingLayers
 from forerun.models.weights import Weights
 
-SLIDING, FULL = "sliding_attention", "full_attention"
 PATTERN = "attention.sliding_window_pattern"
 _LAYERS_OF_27B = 62
 _LONG_CONTEXT = 131_072
@@ -30,28 +30,26 @@ class GemmaConfig(DecoderConfig):
         settings.refuse_unless("hidden_activation", "gelu_pytorch_tanh")
         settings.refuse_unless("hidden_act", "gelu_pytorch_tanh")
         settings.refuse_unless("attention_bias", False)
-        self.slides = self.sliding_layers(settings)
-        self.sliding_window = settings.size("sliding_window") if any(self.slides) else 0
+        self.sliding_layers = self.parse_sliding_layers(settings)
+        self.sliding_window = settings.size("sliding_window") if any(self.sliding_layers.flags) else 0
         local = settings.get("rope_parameters", {}).get(SLIDING) or {}
         local = Settings({"rope_theta": settings.get("rope_local_base_freq"), SLIDING: local}, settings.source)
         self.local_rope = Rope.parse(local.with_rope_of(SLIDING), self.head_dim)
         is_capped = settings.get("final_logit_softcapping")
         self.final_logit_softcapping = settings.positive("final_logit_softcapping") if is_capped else 0.0
 
-    def sliding_layers(self, settings: Settings) -> list[bool]:
-        if kinds := settings.for_each_layer("layer_types", SLIDING, FULL):
-            return [kind == SLIDING for kind in kinds]
-        period = settings.size("sliding_window_pattern", 6)
-        return [(index + 1) % period > 0 for index in range(settings.size("num_hidden_layers"))]
+    def parse_sliding_layers(self, settings: Settings) -> SlidingLayers:
+        if listed := SlidingLayers.listed(settings):
+            return listed
+        return SlidingLayers.periodic(self.num_hidden_layers, settings.size("sliding_window_pattern", 6))
 
-    def is_sliding(self, index: int) -> bool:
-        """A draft head's layers, which follow the last, see everything."""
-        return index < len(self.slides) and self.slides[index]
+    def rope_and_window(self, index: int) -> tuple[Rope, int]:
+        return (self.local_rope, self.sliding_window) if index in self.sliding_layers else (self.rope, 0)
 
     def gguf_settings(self, head_layers: int) -> dict[str, Any]:
         if self.local_rope != Rope(self.head_dim, self.local_rope.theta):
             raise self.not_in_gguf("scales the RoPE of its windowed layers")
-        pattern = [*self.slides, *[False] * head_layers]
+        pattern = [*self.sliding_layers.flags, *[False] * head_layers]
         return super().gguf_settings(head_layers) | {PATTERN: pattern, "rope.freq_base_swa": self.local_rope.theta}
 
 
@@ -74,7 +72,7 @@ class Config(GemmaConfig):
 
 class Layer:
     def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        rope, window = (config.local_rope, config.sliding_window) if config.is_sliding(index) else (config.rope, 0)
+        rope, window = config.rope_and_window(index)
         scale = config.query_pre_attn_scalar**-0.5
         self.input_layernorm = RmsNorm(config, weights.under("input_layernorm"))
         self.self_attn = Attention(config, weights.under("self_attn"), rope, window=window, scale=scale, qk_norm=True)

@@ -24,6 +24,7 @@ from forerun.models.layers import Mlp, RmsNorm
 from forerun.models.moe import ExpertConfig
 from forerun.models.rope import UNROTATED, Rope
 from forerun.models.settings import Settings
+from forerun.models.sliding import SlidingLayers
 from forerun.models.weights import Weights
 
 Caches: TypeAlias = dict[int, KvCache]  # the latest of each window
@@ -54,7 +55,7 @@ class Config(gemma3.GemmaConfig):
         self.use_double_wide_mlp = settings.flag("use_double_wide_mlp")
         self.num_kv_shared_layers = settings.size("num_kv_shared_layers", 0, least=0)
         self.first_shared = max(0, self.num_hidden_layers - self.num_kv_shared_layers)
-        if set(self.slides[: self.first_shared]) != set(self.slides):
+        if set(self.sliding_layers.flags[: self.first_shared]) != set(self.sliding_layers.flags):
             raise settings.invalid("num_kv_shared_layers", "few enough that each kind of layer has a cache")
         self.experts = None
         settings.get("num_experts")  # dense models may name some too
@@ -62,12 +63,13 @@ class Config(gemma3.GemmaConfig):
             named = settings.with_defaults(num_experts_per_tok=settings.get("top_k_experts"))
             self.experts = ExpertConfig.parse(named, "num_experts", norm_topk_prob=True)
 
-    def sliding_layers(self, settings: Settings) -> list[bool]:
-        return [*super().sliding_layers(settings)[:-1], False]
+    def parse_sliding_layers(self, settings: Settings) -> SlidingLayers:
+        """The last layer sees everything whatever the config says, as in transformers."""
+        return SlidingLayers([*super().parse_sliding_layers(settings).flags[:-1], False])
 
     def parse_rope(self, settings: Settings) -> Rope:
         """Only the quickest pairs of a global head turn, at the frequencies that they have in the whole head."""
-        own = _global_heads(settings, self.sliding_layers(settings))
+        own = _global_heads(settings, self.parse_sliding_layers(settings).flags)
         self.global_head_dim = dim = own.size("head_dim", self.head_dim)
         self.global_kv_heads = own.size("num_key_value_heads", self.num_key_value_heads)
         if self.num_attention_heads % self.global_kv_heads:
@@ -82,7 +84,7 @@ class Config(gemma3.GemmaConfig):
         return self.first_shared <= index < self.num_hidden_layers
 
     def kv_heads(self, index: int) -> int:
-        return self.num_key_value_heads if self.is_sliding(index) else self.global_kv_heads
+        return self.num_key_value_heads if index in self.sliding_layers else self.global_kv_heads
 
     def inner_size(self, index: int) -> int:
         return self.intermediate_size * (2 if self.use_double_wide_mlp and self.shares_cache(index) else 1)
@@ -91,7 +93,7 @@ class Config(gemma3.GemmaConfig):
         return {"rope_divisors": self.rope.divisors or [1.0] * (self.global_head_dim // 2)}
 
     def gguf_settings(self, head_layers: int) -> dict[str, Any]:
-        if self.num_kv_shared_layers and self.slides[: self.first_shared][-2:] != [True, False]:
+        if self.num_kv_shared_layers and self.sliding_layers.flags[: self.first_shared][-2:] != [True, False]:
             raise self.not_in_gguf("shares the caches of other layers than the last two that have any")
         layers = range(self.num_hidden_layers + head_layers)
         return super().gguf_settings(head_layers) | {
@@ -106,8 +108,8 @@ class Attention:
     """Its scores have no scale, and its values have a norm with no gains."""
 
     def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        is_sliding, width = config.is_sliding(index), config.hidden_size
-        self.rope, self.window = (config.local_rope, config.sliding_window) if is_sliding else (config.rope, 0)
+        width = config.hidden_size
+        self.rope, self.window = config.rope_and_window(index)
         self.head_dim = self.rope.dim
         self.kv_heads = config.kv_heads(index)
         query_width, kv_width = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
@@ -121,7 +123,7 @@ class Attention:
             return
         self.k_proj = weights.linear("k_proj", kv_width, width)
         self.k_norm = RmsNorm(config, weights.under("k_norm"), self.head_dim)
-        self.v_proj = None if config.attention_k_eq_v and not is_sliding else weights.linear("v_proj", kv_width, width)
+        self.v_proj = None if config.attention_k_eq_v and not self.window else weights.linear("v_proj", kv_width, width)
         self.v_gains = Tensor.ones(self.head_dim)
 
     def __call__(self, x: Rows, caches: Caches) -> Rows:

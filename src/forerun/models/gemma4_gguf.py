@@ -7,6 +7,7 @@ from typing import Any
 from forerun.checkpoint.checkpoint import Checkpoint
 from forerun.checkpoint.gguf_keys import GgufKeys
 from forerun.models import gemma3, moe
+from forerun.models.sliding import FULL, SLIDING
 
 KV_HEADS, INNER = "attention.head_count_kv", "feed_forward_length"
 WINDOWED_HEAD = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
@@ -27,7 +28,7 @@ def _read_gguf(keys: GgufKeys, config: dict[str, Any]) -> dict[str, Any]:
     found = gemma3.read_gguf(keys, config)
     if not (kinds := found.get("layer_types", [])[: config["num_hidden_layers"]]):
         raise keys.invalid(gemma3.PATTERN, "a list", keys.given.get(gemma3.PATTERN))
-    sliding, full = ([i for i, each in enumerate(kinds) if each == kind] for kind in (gemma3.SLIDING, gemma3.FULL))
+    sliding, full = ([i for i, each in enumerate(kinds) if each == kind] for kind in (SLIDING, FULL))
     head_dim = keys.whole(WINDOWED_HEAD[0], config.get("head_dim"))
     for names, size in ((WINDOWED_HEAD, head_dim), (_GLOBAL_HEAD, config.get("head_dim"))):
         for name in names:

@@ -12,6 +12,7 @@ from forerun.models.family import Advice, Family
 from forerun.models.layers import Attention, RmsNorm
 from forerun.models.moe import ExpertConfig
 from forerun.models.settings import Settings
+from forerun.models.sliding import SlidingLayers
 from forerun.models.weights import Weights
 
 
@@ -22,21 +23,19 @@ class Config(DecoderConfig):
         settings.refuse_unless("swiglu_alpha", 1.702)
         self.attention_bias = settings.flag("attention_bias", True)
         self.sliding_window = settings.size("sliding_window")
-        kinds = settings.for_each_layer("layer_types", "sliding_attention", "full_attention") or []
-        self.slides = [kind == "sliding_attention" for kind in kinds] or self._alternating
+        self.sliding_layers = SlidingLayers.listed(settings) or self._alternating
         settings = settings.with_defaults(moe_intermediate_size=self.intermediate_size)
         self.experts = ExpertConfig.parse(settings, "num_experts", norm_topk_prob=True)
 
     @property
-    def _alternating(self) -> list[bool]:
-        return [index % 2 == 0 for index in range(self.num_hidden_layers)]
+    def _alternating(self) -> SlidingLayers:
+        return SlidingLayers.periodic(self.num_hidden_layers, 2)
 
     def window(self, index: int) -> int:
-        """A draft head's layers, which follow the last, see everything."""
-        return self.sliding_window if index < len(self.slides) and self.slides[index] else 0
+        return self.sliding_window if index in self.sliding_layers else 0
 
     def gguf_settings(self, head_layers: int) -> dict[str, Any]:
-        if self.slides != self._alternating or not self.attention_bias:
+        if self.sliding_layers != self._alternating or not self.attention_bias:
             raise self.not_in_gguf("has other windows or biases than gpt-oss")
         return super().gguf_settings(head_layers)
 
