@@ -8,6 +8,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, ForerunError, ModelError
+from forerun.backends.ops import NO_PAGE, PAGE_TOKENS
+from forerun.cache.groups import LONGEST_PASS
 from forerun.jobs.convert import convert
 from forerun.models.model_spec import ModelSpec
 from forerun.runner.kv_sizes import most_pages, page_bytes_by_window
@@ -64,6 +66,24 @@ def test_windowed_layers_hold_only_their_window_and_sharing_layers_nothing(tiny)
     assert most_pages(40, 32_000) == most_pages(40, 1_000) < most_pages(0, 1_000)
 
 
+@pytest.mark.parametrize("cache_ram", [0, 1024])
+def test_a_text_of_32000_tokens_holds_only_the_window_in_the_windowed_layers(tiny, monkeypatch, cache_ram):
+    llm = LLM(tiny("gemma4-unified", max_position_embeddings=32_768), cache_ram=cache_ram, spec_type="none")
+    runner, held = llm._engine.model.backbone, []
+    forward = runner.forward
+
+    def watched(chunks):
+        [chunk] = chunks
+        held.append({table.pool.window: len(set(table.pages) - {NO_PAGE}) for table in chunk.cache.tables})
+        return forward(chunks)
+
+    monkeypatch.setattr(runner, "forward", watched)
+    llm.generate(random_ids(32_000), max_tokens=20, ignore_eos=True)
+    assert held[-1][0] * PAGE_TOKENS > 32_000
+    assert held[-1][40] * PAGE_TOKENS <= 40 + 3 * PAGE_TOKENS
+    assert max(pages[40] for pages in held) * PAGE_TOKENS <= 40 + LONGEST_PASS + 3 * PAGE_TOKENS
+
+
 def test_the_embeddings_of_the_layers_take_no_memory(tiny):
     spec = ModelSpec.open(tiny("gemma4"), None)
     assert sum(tensor.nbytes for tensor in spec.tensors) - spec.weight_bytes == 4 * VOCAB_SIZE * 6 * 32
@@ -75,6 +95,13 @@ def test_a_file_that_changes_under_a_running_model_is_an_error(tiny_gguf, tmp_pa
     shutil.copy(tiny_gguf("gemma4", "f16"), path)
     with pytest.raises(ForerunError, match=r"model\.gguf has changed or moved"):
         llm.generate("Hi", max_tokens=1)
+
+
+def test_a_model_with_a_relative_name_runs_after_a_change_of_directory(tiny_gguf, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny_gguf("gemma4").parent)
+    llm = LLM("model.gguf")
+    monkeypatch.chdir(tmp_path)
+    np.testing.assert_array_equal(llm.logits(IDS), LLM(tiny_gguf("gemma4")).logits(IDS))
 
 
 @pytest.mark.parametrize("variant", ["gemma4", "gemma4-moe", "ministral3", "phi4"])

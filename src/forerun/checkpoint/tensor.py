@@ -44,7 +44,8 @@ class Tensor:
 
     @classmethod
     def in_file(cls, name: str, shape: tuple[int, ...], path: Path, offset: int, stored_type: TensorType) -> Self:
-        return cls(name, shape, path, _InFile(path, offset, stored_type), stored_type)
+        # It may be read after the process has changed its directory.
+        return cls(name, shape, path, _InFile(path.absolute(), offset, stored_type), stored_type)
 
     @classmethod
     def ones(cls, width: int) -> Self:
