@@ -59,7 +59,20 @@ def attended(q, k, v, window=0):
     return (0.3 * q @ k.T).masked_fill(~visible, -torch.inf).softmax(1) @ v
 
 
-STEPS = ["linear", "residual", "swiglu", "geglu", "add", "multiply", "scale", "cap", "column", "experts", "attend", "borrow"]
+STEPS = [
+    "linear",
+    "residual",
+    "swiglu",
+    "geglu",
+    "add",
+    "multiply",
+    "scale",
+    "cap",
+    "column",
+    "experts",
+    "attend",
+    "borrow",
+]
 
 
 @settings(max_examples=120)

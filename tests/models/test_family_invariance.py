@@ -18,8 +18,12 @@ SAMPLING = {"max_tokens": 50, "temperature": 0.7, "seed": 3, "logprobs": 2, "ign
         "granite-h-moe",
         "granite-h-odd",
         "qwen3_next",
+        "gemma3",
         "gemma4",
         "gemma4-moe",
+        "phi4",
+        "phi3-odd",
+        "qwen3_vl_moe",
         "ministral3",
         "gpt_oss-odd",
         "glm_moe_dsa",
@@ -35,7 +39,21 @@ def test_logits_are_bit_equal_across_threads_chunks_and_instruction_sets(tiny, m
 
 
 @pytest.mark.parametrize(
-    "variant", ["lfm2_moe", "granite-h-moe", "qwen3_next", "gemma4", "ministral3", "gpt_oss", "glm_moe_dsa"]
+    "variant",
+    [
+        "lfm2_moe",
+        "granite-h-moe",
+        "qwen3_next",
+        "qwen3_vl",
+        "gemma3",
+        "gemma4",
+        "phi4",
+        "phi3-odd",
+        "ministral3",
+        "gpt_oss",
+        "glm_moe_dsa",
+        "longcat-odd",
+    ],
 )
 @pytest.mark.parametrize("budget", [{}, {"kv_budget": 64}], ids=["whole", "budget"])
 def test_drafters_and_a_warm_cache_change_no_bit(tiny, tiny_gguf, variant, budget):
@@ -47,7 +65,9 @@ def test_drafters_and_a_warm_cache_change_no_bit(tiny, tiny_gguf, variant, budge
     assert warm.timings.cache_n > 0
     for kind in (kind for kind in SPEC_TYPES if kind.startswith(("ngram", "auto"))):
         assert outcome(LLM(tiny(variant), spec_type=kind, **budget).generate(prompt, **SAMPLING)) == outcome(expected)
-    drafting = LLM(tiny(variant), spec_type="draft-simple", spec_draft_model=tiny_gguf(variant, "q4_0"), **budget)
+    has_gguf = variant != "longcat-odd"
+    draft_model = tiny_gguf(variant, "q4_0") if has_gguf else tiny(variant, routed_scaling_factor=0.5)
+    drafting = LLM(tiny(variant), spec_type="draft-simple", spec_draft_model=draft_model, **budget)
     drafted = drafting.generate(prompt, **SAMPLING)
     assert outcome(drafted) == outcome(expected)
     assert 0 < drafted.timings.draft_n_accepted < drafted.timings.draft_n
