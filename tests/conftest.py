@@ -64,11 +64,8 @@ def llm(tiny):
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    try:
-        return open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").path
-    except ModelError as error:
-        pytest.skip(f"needs SmolLM2-135M: {error}")
+def smollm(downloaded):
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")
@@ -106,3 +103,35 @@ def ollama():
         pytest.skip("set FORERUN_OLLAMA to Ollama's program")
     with running_ollama(program) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """embedder(family, pooling, **options) is a shared sentence-transformers folder."""
+    from support.encoders import make_embedder
+
+    return functools.cache(
+        lambda family="bert", *more, **options: make_embedder(
+            tmp_path_factory.mktemp("embedder"), family, *more, **options
+        )
+    )
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    from support.encoders import make_reranker
+
+    return functools.cache(
+        lambda family="bert", **config: make_reranker(tmp_path_factory.mktemp("reranker"), family, **config)
+    )
+
+
+@pytest.fixture(scope="session")
+def downloaded():
+    def find(name):
+        try:
+            return open_checkpoint(name).path
+        except ModelError as error:
+            pytest.skip(f"needs {name}: {error}")
+
+    return find

@@ -117,6 +117,7 @@ class SparseAttention : public Operation {
   size_t chunk_floats() const { return size_t(kChunkTokens) * copy_.padded_floats(); }
 
   void attend(const Frame& frame, const Query& query, int row, int first_head, int count, float* keys) const {
+    static_assert(kChunkTokens == 4 * kPageTokens);
     static constexpr int32_t kPages[kChunkTokens / kPageTokens + 1] = {0, 1, 2, 3};  // the last is only prefetched
     const int key_dim = layer_.key_dim, value_dim = layer_.value_dim, partial = partial_floats(value_dim);
     const CachedHead cache = cached_head(frame, layer_, *query.segment, 0, nullptr);

@@ -16,6 +16,7 @@ import pytest
 
 from forerun import LLM, ForerunWarning, ModelError
 from forerun.checkpoint.hub import _asking, choose_gguf, choose_head
+from forerun.system import format_bytes
 from support.commands import forerun
 from support.eagle3 import Head
 from support.gguf_files import rewrite
@@ -73,7 +74,7 @@ def hub(tiny, tiny_gguf, tmp_path):
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_XET": "1",
     }
-    server.run = lambda *arguments, **more: forerun(*arguments, env=environment | more)
+    server.run = lambda *arguments, stdin=b"", **more: forerun(*arguments, stdin=stdin, env=environment | more)
     server.inspect = functools.partial(server.run, "inspect")
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
@@ -338,3 +339,35 @@ def test_an_adapter_is_refused_as_one(tmp_path):
 def test_a_repository_that_changes_during_the_download_gives_one_revision(hub, name):
     hub.next_commit = "2" * 40
     assert hub.inspect(name)[0] == 0
+
+
+def test_models_are_pulled_listed_and_removed(hub, embedder, tmp_path):
+    def listed():
+        return {
+            model["name"]: model["kind"]
+            for model in json.loads(hub.run("list", "--json", OLLAMA_MODELS=str(tmp_path))[1])["models"]
+        }
+
+    def stored():
+        return sum(path.lstat().st_size for path in (tmp_path / "home/hub").rglob("*") if path.is_file())
+
+    folder = embedder("bert", "max", dense=True)
+    files = (path for path in folder.rglob("*") if path.is_file())
+    hub.repos["org/embed"] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    assert listed() == {}
+    assert hub.run("pull", "org/folder", "org/gguf", "org/gguf:q8_0", "org/embed")[0] == 0
+    hub.requests.clear()
+    chats = dict.fromkeys(("org/folder", "org/gguf:Q4_K_M", "org/gguf:Q8_0"), "chat")
+    assert listed() == chats | {"org/embed": "embedding"}
+
+    before, size = stored(), sum(len(data) for name, data in hub.repos["org/gguf"].items() if "Q8_0" in name)
+    for answer in (b"", b"n\n"):
+        status, _, log = hub.run("rm", "org/gguf:Q8_0", stdin=answer)
+        assert (status, f"frees {format_bytes(size)}" in log, stored()) == (2, True, before)
+    assert hub.run("rm", "org/gguf:Q8_0", stdin=b"y\n")[0] == 0
+    assert before - stored() >= size
+    assert hub.run("rm", "org/folder", "--yes")[0] == 0  # every repository here has the same commit
+    assert listed().keys() == {"org/gguf:Q4_K_M", "org/embed"}
+    assert hub.requests == []
+    for name, words in [("org/folder", "not in the cache"), ("ollama:a", "ollama rm a"), (tmp_path, "of your own")]:
+        assert words in hub.run("rm", name, "--yes")[2]

@@ -5,17 +5,15 @@ import threading
 import httpx2
 import pytest
 
-from forerun import Calibration
-from forerun.loading.loader import load
 from forerun.options.params import ModelParams
 from forerun.server import replies
 from forerun.server.app import create_app
 from forerun.server.guards import Access
 from forerun.service.blockwise import BlockwiseReply
+from forerun.service.catalog import Catalog, Entry
 from forerun.service.openai.choices import ReplyChoice
-from forerun.service.presets import Presets
-from forerun.service.routes import HANDLERS
-from forerun.service.served import Client, ServedModel
+from forerun.service.pool import ModelPool, PoolSettings
+from forerun.service.served import Client
 from forerun.service.service import Service
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -33,10 +31,10 @@ OF_THE_MOMENT = {"id", "created", "created_at", "timings"}
 
 @pytest.fixture(scope="module")
 def service(tiny):
-    runtime = load(tiny(), ModelParams(threads=1, cache_ram=0))
-    running = Service(ServedModel(runtime, Presets(), Calibration({})), max_queue=8)
+    catalog = Catalog([Entry.of(tiny(), ModelParams(threads=1, cache_ram=0))])
+    running = Service(ModelPool(catalog, PoolSettings(max_queue=8)))
     yield running
-    running.close()
+    running.pool.close()
 
 
 def post(service, path, body):
@@ -56,7 +54,7 @@ def lasting(value):
     return list(map(lasting, value)) if isinstance(value, list) else value
 
 
-@pytest.mark.parametrize("path", HANDLERS)
+@pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize(("change", "status"), [({}, 200), ({"temperature": -1, "rotations": 0}, 400)])
 def test_a_handler_answers_the_same_with_and_without_http(service, path, change, status):
     body = BODIES[path] | change

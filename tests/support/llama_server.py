@@ -22,7 +22,7 @@ def running_llama_server(model, flags):
     flags = {"-m": model, "--host": "127.0.0.1", "--port": port, "-c": 1024, "-np": 1, **flags}
     flags |= {"-fa": "off", "-ctk": "f32", "-ctv": "f32"}
     program = Path(os.environ["FORERUN_LLAMA_CPP"]) / "llama-server"
-    command = [program, "--offline", *(str(x) for pair in flags.items() for x in pair)]
+    command = [program, "--offline", *(str(x) for pair in flags.items() for x in pair if x is not None)]
 
     def post(path, body):
         with _LOOPBACK.open(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode()) as response:

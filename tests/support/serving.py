@@ -53,8 +53,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags, program=FORERUN):
-    command = [*program, "serve", model, "--port", 0, *flags]
+def serving(*models_and_flags, program=FORERUN):
+    command = [*program, "serve", "--port", 0, *models_and_flags]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(int(found[1]) for line in process.stderr if (found := re.search(r":(\d+)/v1", line)))

@@ -16,14 +16,14 @@ from forerun.system import format_bytes
 @model_argument
 @click.option("--tensors", is_flag=True, help="List every tensor.")
 @json_flag
-@with_options(LoadParams, only=["quant", "ctx_size", "kv_type"])
+@with_options(LoadParams, only=["quant", "lora", "ctx_size", "kv_type"])
 def inspect(model: str, tensors: bool, as_json: bool, **options: Any) -> None:
     """Show a model's family, tensors, memory needs and kernels.
 
     Example: forerun inspect HuggingFaceTB/SmolLM2-360M-Instruct --quant q4_0
     """
     params = params_of(model, options)
-    facts = describe(model, params.quant, params.kv_type, params.ctx_size)
+    facts = describe(model, params.quant, params.kv_type, params.ctx_size, params.lora)
     if as_json:
         print(json.dumps(facts))
         return

@@ -85,7 +85,8 @@ def serve(
 ) -> None:
     """Serve the OpenAI, Anthropic, Ollama and System One APIs, and a web page.
 
-    Of several models, each is loaded when it is first asked for. Sampling flags apply to the requests that do not set their own.
+    Of several models, each is loaded when it is first asked for.
+    Sampling flags apply to the requests that do not set their own.
 
     Example: forerun serve HuggingFaceTB/SmolLM2-360M-Instruct --quant q8_0
     """

@@ -27,7 +27,8 @@ def _metadata(spec: ModelSpec, layout: GgufLayout, quant: str | None) -> dict[st
     metadata = gguf_export.settings(spec.network.config, layout, len(head.layers) if head else 0)
     metadata["general.name"] = Path(checkpoint.name).name.removesuffix(".gguf") or checkpoint.path.resolve().name
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
-    main_type = quant.upper() if quant else spec.matrix_types[0].name
+    commonest = spec.matrix_types[0].name
+    main_type = quant.upper() if quant and quant.upper().startswith(commonest) else commonest
     for file_type in (f"ALL_{main_type}", f"MOSTLY_{main_type}", f"MOSTLY_{main_type}_M"):
         if file_type in gguf.LlamaFileType.__members__:
             metadata["general.file_type"] = int(gguf.LlamaFileType[file_type])

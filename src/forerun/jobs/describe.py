@@ -13,8 +13,14 @@ from forerun.runner.kv_sizes import kv_bytes
 from forerun.system import available_memory, default_threads
 
 
-def describe(model: str | os.PathLike[str], quant: str | None, kv_type: str, ctx_size: int | None) -> dict[str, Any]:
-    spec = ModelSpec.open(model, quant)
+def describe(
+    model: str | os.PathLike[str],
+    quant: str | None,
+    kv_type: str,
+    ctx_size: int | None,
+    lora: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    spec = ModelSpec.open(model, quant, lora=lora)
     config, tensors = spec.network.config, spec.tensors
     head = spec.auxiliary(MtpHead)
     context = ctx_size or config.max_position_embeddings
