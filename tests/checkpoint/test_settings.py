@@ -20,6 +20,7 @@ INERT = {
     *("output_router_logits", "router_aux_loss_coef", "qk_head_dim", "max_window_layers", "full_attn_idxs"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "num_nextn_predict_layers", "num_mtp_layers"),
     *("embd_pdrop", "resid_pdrop", "_sliding_window_pattern"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout", "type_vocab_size"),
 }
 
 

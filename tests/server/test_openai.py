@@ -82,7 +82,7 @@ def test_an_earlier_refusal_is_read_as_what_the_assistant_said(client, form):
 
 
 def test_an_unknown_route_names_the_known_ones(server):
-    answer = server.ask("/api/chat")
+    answer = server.ask("/v1/images")
     assert answer.status == 404
     assert "/v1/chat/completions" in answer.text
 
@@ -231,7 +231,7 @@ def test_a_failure_inside_a_stream_reaches_the_client(client):
         ("completions", {"prompt": "Hi", "best_of": 2}, "best_of"),
         ("completions", {"prompt": "a b, " * 10**6}, "over 1,024 tokens"),
         ("chat/completions", {"messages": [{"role": "user", "content": "a b, " * 10**6}]}, "over 1,024 tokens"),
-        ("embeddings", {"input": "a"}, "no embeddings"),
+        ("embeddings", {"input": "a"}, "embedding model"),
     ],
 )
 def test_a_bad_request_gets_a_400_that_names_the_cause(server, path, body, message):

@@ -60,7 +60,7 @@ def page(browser, server):
 
 def add_to_requests(page, **fields):
     page.route(
-        "**/completions", lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+        "**/completions*", lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
     )
 
 
@@ -103,7 +103,7 @@ def test_drafts_are_tinted_and_speed_is_live_until_the_reply_is_stopped(page, se
 def test_markdown_is_shown_and_nothing_runs_as_script(page):
     runs = [{"delta": {"content": letter}, "run": {"tokens": 1, "drafted": letter in "ol"}} for letter in MARKDOWN]
     body = "".join(f"data: {json.dumps({'choices': [run]})}\n\n" for run in runs) + "data: [DONE]\n\n"
-    page.route("**/completions", lambda route: route.fulfill(body=body))
+    page.route("**/completions*", lambda route: route.fulfill(body=body))
     say(page, ATTACK)
     reply = page.locator(".text")
     shown = {"h2": "Title", "strong": "bold and more", "em": "and", "p code": "a<b", "ol[start='3'] ul": "inner"}

@@ -11,6 +11,7 @@ from forerun.jobs.batch.settings import BatchParams
 from forerun.options import CallOptions
 from forerun.options.fields import subset
 from forerun.options.params import DecisionParams, ModelParams
+from forerun.service.catalog import Entry
 
 
 def batch(
@@ -31,8 +32,9 @@ def batch(
     params = BatchParams(
         ModelParams.among(options), sampling, DecisionParams.among(options), calibration, dict(reading)
     )
-    job = BatchJob(str(model), params, source, lambda: read_requests(source, sampling, {}, False), retry_failed)
-    return astuple(job.run(out, answering or answering_here(str(model), params), on_progress))[:3]
+    entries = [Entry.of(str(model), params.loading)]
+    job = BatchJob(entries, params, source, lambda: read_requests(source, sampling, {}, False), retry_failed)
+    return astuple(job.run(out, answering or answering_here(entries, params), on_progress))[:3]
 
 
 def write_lines(path, lines):

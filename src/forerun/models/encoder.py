@@ -37,6 +37,7 @@ class EncoderConfig(DecoderConfig):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         settings.refuse_unless("is_decoder", False)
+        settings.refuse_unless("add_cross_attention", False)
         settings.refuse_unless("num_key_value_heads", self.num_attention_heads)
         self.layer_norm_eps = settings.positive("layer_norm_eps", 1e-12)
 
