@@ -27,6 +27,7 @@ _PREFETCHES = {
     "3 KiB, for a single use": (3072, _SINGLE_USE),
 }
 _READINGS: list[Reading] = [(streams, *prefetch) for streams in (1, 2, 4, 8) for prefetch in _PREFETCHES.values()]
+_VECTOR_UNITS = {"amx": "avx512", "i8mm": "neon", "armv8": "neon"}  # the loops use no matrix instructions
 _BYTES = 1 << 30  # far more than any cache holds
 
 
@@ -35,6 +36,7 @@ class Limits:
 
     def __init__(self, threads: int) -> None:
         source, isa = Path(__file__).with_suffix(".cpp"), instruction_set()
+        isa = _VECTOR_UNITS.get(isa, isa)
         native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
         flags = ["-std=c++20", "-O3", native, "-shared", "-fPIC", "-pthread", f"-I{source.parents[1] / 'csrc'}"]
         flags += [f"-DFORERUN_ISA={isa}", f'-DFORERUN_ISA_HEADER="isa/{isa}.h"']

@@ -42,7 +42,9 @@ def main() -> None:
         {
             "model": choose(list(models)),
             "messages": [{"role": "user", "content": f"Tell me about {choose(_TOPICS)}."}],
-            **{"max_tokens": choose([4, 8, 16]), "temperature": choose([0, 0.8]), "seed": seed},
+            "max_tokens": choose([4, 8, 16]),
+            "temperature": choose([0, 0.8]),
+            "seed": seed,
         }
         for seed in range(_REQUESTS)
     ]

@@ -118,7 +118,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 1408,
         "vocab_size": 8192,
     },
+    "llama-3.1-8b": {
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 32768,
+    },
+    "qwen3-30b-a3b-12-layers": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 1,
+        "head_dim": 128,
+        "vocab_size": 32768,
+    },
 }
+REPEATED = {"llama-3.1-8b": 32, "qwen3-30b-a3b-12-layers": 12}  # one layer is made, and copied so many times
 WITH_MTP_HEAD = {"qwen3.5-0.8b"}
 JOINT_HEADS = {
     "clef-flash-4-layers": {"width": 1024, "routing_layers": 2, "layers": 4, "heads": 16, "feedforward": 4096}
@@ -162,6 +178,22 @@ def random_tensors(config: transformers.PreTrainedConfig, with_head: bool) -> It
             yield name, values[: shape.numel()].view(shape).clone()
 
 
+def repeat_layer(source: Path, layers: int, out: Path) -> None:
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(out, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            value = layers if name.endswith(".block_count") else field.contents()
+            writer.add_key_value(name, value, *field.types)
+    for tensor in reader.tensors:
+        for name in dict.fromkeys(tensor.name.replace("blk.0.", f"blk.{layer}.") for layer in range(layers)):
+            writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_model(shape: str, out: Path, quantize: Path) -> None:
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         folder, config = Path(scratch), transformers.AutoConfig.for_model(**json.loads(json.dumps(SHAPES[shape])))
@@ -183,7 +215,9 @@ def write_model(shape: str, out: Path, quantize: Path) -> None:
         convert(folder, folder / "bf16.gguf")
         mix = "MXFP4_MOE" if config.model_type == "gpt_oss" else "Q4_K_M"
         subprocess.run([quantize, folder / "bf16.gguf", folder / "out.gguf", mix], check=True, capture_output=True)
-        (folder / "out.gguf").replace(out)
+        if shape in REPEATED:
+            repeat_layer(folder / "out.gguf", REPEATED[shape], folder / "deep.gguf")
+        (folder / ("deep.gguf" if shape in REPEATED else "out.gguf")).replace(out)
 
 
 def compare_logits(model: Path, results: Path) -> tuple[str, str]:

@@ -7,6 +7,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
@@ -42,7 +43,7 @@ void fill(std::span<uint8_t> to, std::span<const uint8_t> from) {
 std::vector<float> copy_of(const Array<const float>& array) { return {array.data(), array.data() + array.size()}; }
 
 void bind_weights(nb::module_& m) {
-  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Arena>(m, "Arena").def(nb::init<std::vector<int>>());
   nb::class_<GridPoints>(m, "GridPoints").def(nb::init<std::vector<uint16_t>>());
   nb::class_<Matrix>(m, "Matrix")
       .def(
@@ -78,7 +79,26 @@ void bind_weights(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
+  nb::class_<Stage>(m, "Stage")
+      .def_ro("serial", &Stage::serial)
+      .def_ro("nbytes", &Stage::bytes)
+      .def_ro("tasks", &Stage::tasks);
+  nb::class_<ThreadPool>(m, "ThreadPool")
+      .def(nb::init<int>())
+      .def(
+          "start_trace",
+          [](ThreadPool& self) {
+            const std::lock_guard lock(self.owner());
+            self.start_trace();
+          },
+          WithoutGil())
+      .def(
+          "finish_trace",
+          [](ThreadPool& self) {
+            const std::lock_guard lock(self.owner());
+            return self.finish_trace();
+          },
+          WithoutGil());
   nb::class_<Value>(m, "Value").def_ro("width", &Value::width);
   nb::class_<Segment>(m, "Segment")
       .def(
@@ -196,11 +216,11 @@ void bind_program(nb::module_& m) {
              const Array<float>& mass) { self.attention_mass(layer, pages, cached, span_of(queries), span_of(mass)); },
           WithoutGil())
       .def("run", [](Program& self, std::vector<Segment> segments, const Array<const float>& input,
-                     const std::vector<Array<float>>& arrays) {
+                     const std::vector<Array<float>>& arrays, int threads) {
         std::vector<std::span<float>> outputs;
         for (const auto& array : arrays) outputs.push_back(span_of(array));
         const nb::gil_scoped_release released;
-        self.run(std::move(segments), span_of(input), outputs);
+        self.run(std::move(segments), span_of(input), outputs, threads);
       });
 }
 
@@ -219,6 +239,20 @@ void bind_sampler(nb::module_& m) {
           nb::arg("logit_bias"))
       .def("sample", [](const Sampler& self, const Array<const float>& logits, const Array<const int32_t>& tokens,
                         size_t prompt_length) { return self.sample(span_of(logits), span_of(tokens), prompt_length); });
+  using Rows = std::tuple<const Sampler*, Array<const float>, Array<const int32_t>, size_t, std::vector<int32_t>>;
+  m.def(
+      "sample_all",
+      [](const std::vector<Rows>& sequences, ThreadPool* pool) {
+        std::vector<Draw> draws;
+        for (const auto& [sampler, logits, tokens, prompt_length, draft] : sequences) {
+          require(logits.ndim() == 2 && logits.shape(0) == draft.size() + 1, "each drafted token needs a row");
+          draws.push_back({sampler, span_of(logits), span_of(tokens), prompt_length, draft});
+        }
+        if (draws.size() < 2) return sample_all(draws, nullptr);  // another thread might keep the GIL for long
+        const nb::gil_scoped_release released;
+        return sample_all(draws, pool);
+      },
+      nb::arg(), nb::arg().none());
   m.def("uniform_noise", uniform_noise);
   m.def("log_sum_exp", [](const Array<const float>& logits) { return log_sum_exp(fastest, span_of(logits)); });
   m.def("top_tokens",
@@ -250,11 +284,10 @@ NB_MODULE(_native, m) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
-  m.def("fast_cores", os::fast_cores);
   m.def("weight_types", [] {
     const Kernels& kernels = *supported_kernels().front();
     std::vector<int> types;
-    for (const FormatKernels& format : kernels.formats) types.push_back(int(format.type));
+    for (const FormatKernels& format : *kernels.formats) types.push_back(int(format.type));
     return types;
   });
   bind_weights(m);

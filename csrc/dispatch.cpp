@@ -13,8 +13,14 @@ namespace forerun {
 namespace scalar {
 extern const Kernels kKernels;
 }
+namespace armv8 {
+extern const Kernels kKernels;
+}
 namespace neon {
 extern const Kernels kKernels;
+}
+namespace i8mm {
+extern const TallTable kTallKernels;
 }
 namespace avx2 {
 extern const Kernels kKernels;
@@ -25,6 +31,28 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace amx {
+extern const TallTable kTallKernels;
+}
+
+namespace {
+
+// An instruction set's kernels, with the matrix instructions of an extension for tall products.
+// It is never freed, since a daemon thread may be in a pass while the process exits.
+struct Extended {
+  Extended(const char* name, const Kernels& base, const TallTable& tall)
+      : formats(base.formats->begin(), base.formats->end()), kernels(base) {
+    for (size_t i = 0; i < formats.size(); ++i) formats[i].tall = tall[i];
+    kernels.name = name;
+    kernels.formats = &table;
+  }
+
+  std::vector<FormatKernels> formats;
+  FormatTable table = formats;
+  Kernels kernels;
+};
+
+}  // namespace
 
 const ReadAhead kReadAhead = []() -> ReadAhead {
 #ifdef FORERUN_X86
@@ -49,11 +77,17 @@ const std::vector<const Kernels*>& supported_kernels() {
     unsigned eax, ebx, ecx, edx;
     const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
     const bool has_avx2 = has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vnni"))
-      found.push_back(&avx512::kKernels);
-#ifdef FORERUN_EMULATE_VNNI
+    const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                            __builtin_cpu_supports("avx512vnni");
+#ifdef FORERUN_EMULATE
+    if (has_avx2) found.push_back(&(new Extended("amx", avxvnni::kKernels, amx::kTallKernels))->kernels);
+#else
+    if (has_avx512 && os::enable_amx())
+      found.push_back(&(new Extended("amx", avx512::kKernels, amx::kTallKernels))->kernels);
+#endif
+    if (has_avx512) found.push_back(&avx512::kKernels);
+#ifdef FORERUN_EMULATE
     const bool has_vnni = true;
 #else
     const bool has_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
@@ -61,7 +95,10 @@ const std::vector<const Kernels*>& supported_kernels() {
     if (has_avx2 && has_vnni) found.push_back(&avxvnni::kKernels);
     if (has_avx2) found.push_back(&avx2::kKernels);
 #elif defined(FORERUN_ARM)
+    if (os::has_arm_dot_product() && os::has_arm_i8mm())
+      found.push_back(&(new Extended("i8mm", neon::kKernels, i8mm::kTallKernels))->kernels);
     if (os::has_arm_dot_product()) found.push_back(&neon::kKernels);
+    found.push_back(&armv8::kKernels);
 #endif
     found.push_back(&scalar::kKernels);
     return found;
@@ -76,7 +113,7 @@ const Kernels& kernels_named(const std::string& name) {
 }
 
 const FormatKernels& format_of(const Kernels& kernels, WeightType type) {
-  for (const FormatKernels& format : kernels.formats)
+  for (const FormatKernels& format : *kernels.formats)
     if (format.type == type) return format;
   throw std::invalid_argument("no kernel for this weight type");
 }

@@ -97,7 +97,7 @@ using Gating = void (*)(const float* gate, const float* x, int n, float* out);  
 
 struct Kernels {
   const char* name;
-  const FormatTable& formats;
+  const FormatTable* formats;
   CacheKernels caches[2][3];  // [is it latent][F32, F16, Q8_0]
   void (*fold_partial)(float* total, const float* next, int value_dim);
   void (*finish_partial)(const float* total, int value_dim, float* out);

@@ -19,6 +19,7 @@ size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kA
 std::shared_ptr<uint8_t> Arena::allocate(size_t bytes) {
   if (!region_ || used_ + bytes > region_->size()) {
     region_ = std::make_shared<os::Region>(std::max(aligned(bytes), kRegionBytes));
+    region_->interleave(nodes_);
     used_ = 0;
   }
   std::shared_ptr<uint8_t> memory(region_, region_->data() + used_);

@@ -13,10 +13,14 @@ namespace forerun {
 // Hands out weight memory from large regions, so that small matrices share huge pages.
 class Arena {
  public:
+  // With several NUMA nodes named, pages are spread over them, so that all of their memory channels serve a pass.
+  explicit Arena(std::vector<int> nodes = {}) : nodes_(std::move(nodes)) {}
+
   // The pointer keeps its region alive.
   std::shared_ptr<uint8_t> allocate(size_t bytes);
 
  private:
+  std::vector<int> nodes_;
   std::shared_ptr<os::Region> region_;
   size_t used_ = 0;
 };
@@ -49,9 +53,10 @@ class Matrix {
   // Takes whole channels as a GGUF file stores them. Threads may pack different channels at once.
   void pack(int first_channel, const uint8_t* file_rows, size_t bytes);
 
-  // Fills sums[rows][format().strip].
-  void multiply(int strip, const Activations& x, int first_row, int rows, float* sums) const {
-    format_.multiply(packed_, strip, x, first_row, rows, sums);
+  // Fills the first columns of sums[rows][format().strip].
+  void multiply(Slice slice, const Activations& x, int first_row, int rows, float* sums) const {
+    const Multiply kernel = rows >= format_.tall.from_rows ? format_.tall.multiply : format_.multiply;
+    kernel(packed_, slice, x, first_row, rows, sums);
   }
 
   const FormatKernels& format() const { return format_; }

@@ -1,9 +1,7 @@
 #include "os.h"
 
-#include <map>
 #include <new>
 #include <utility>
-#include <vector>
 
 #ifdef _WIN32
 #include <windows.h>
@@ -14,9 +12,12 @@
 
 #ifdef __APPLE__
 #include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/syscall.h>
 #endif
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <xmmintrin.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -77,6 +78,18 @@ Region::~Region() {
   if (mapping_) unmap(mapping_, size_ + kHugePage);
 }
 
+void Region::interleave([[maybe_unused]] std::span<const int> nodes) const {
+#ifdef __linux__
+  constexpr int kDefault = 0, kInterleave = 3, kMostNodes = 1024, kWordBits = 64;
+  int policy = kDefault;
+  if (nodes.empty() || syscall(SYS_get_mempolicy, &policy, nullptr, 0L, nullptr, 0L) != 0 || policy != kDefault) return;
+  uint64_t mask[kMostNodes / kWordBits] = {};
+  for (int node : nodes)
+    if (node >= 0 && node < kMostNodes) mask[node / kWordBits] |= uint64_t(1) << node % kWordBits;
+  syscall(SYS_mbind, data_, size_, long(kInterleave), mask, kMostNodes + 1L, 0L);  // a refusal only costs speed
+#endif
+}
+
 FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(kFlushingMode); }
 FlushDenormals::~FlushDenormals() { set_float_mode(saved_); }
 
@@ -90,25 +103,28 @@ bool has_arm_dot_product() {
 #endif
 }
 
-int fast_cores() {
-#ifdef _WIN32
-  DWORD bytes = 0;
-  GetLogicalProcessorInformationEx(RelationProcessorCore, nullptr, &bytes);
-  std::vector<uint8_t> records(bytes);
-  const auto record = [&](size_t at) {
-    return reinterpret_cast<SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX*>(&records[at]);
-  };
-  if (!bytes || !GetLogicalProcessorInformationEx(RelationProcessorCore, record(0), &bytes)) return 0;
-  std::map<int, int> of_class;
-  // The efficiency class follows the flags. MinGW's headers have no name for it.
-  for (size_t at = 0; at < bytes; at += record(at)->Size) ++of_class[(&record(at)->Processor.Flags)[1]];
-  return of_class.rbegin()->second;
-#elif defined(__APPLE__)
-  int count = 0;
-  size_t bytes = sizeof count;
-  return sysctlbyname("hw.perflevel0.physicalcpu", &count, &bytes, nullptr, 0) == 0 ? count : 0;
+bool has_arm_i8mm() {
+#if defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long kI8mm = 1 << 13;  // older headers have no name for it
+  return getauxval(AT_HWCAP2) & kI8mm;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  int has = 0;
+  size_t bytes = sizeof has;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &has, &bytes, nullptr, 0) == 0 && has;
 #else
-  return 0;
+  return false;
+#endif
+}
+
+bool enable_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kTilesAndBytes = 3u << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kTilesAndBytes) == kTilesAndBytes &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
 #endif
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace forerun::os {
 
@@ -17,6 +18,9 @@ class Region {
 
   uint8_t* data() const { return data_; }
   size_t size() const { return size_; }
+
+  // Deals its pages out to these NUMA nodes in turn, unless the user has set a policy, as with numactl.
+  void interleave(std::span<const int> nodes) const;
 
  private:
   void* mapping_ = nullptr;
@@ -36,8 +40,9 @@ class FlushDenormals {
 };
 
 bool has_arm_dot_product();
-// How many cores are of the fastest kind, on Windows and macOS; otherwise 0.
-int fast_cores();
+bool has_arm_i8mm();
+// Whether the CPU has AMX for bytes, and the system lets this process use it.
+bool enable_amx();
 void spin_pause();
 int process_id();
 

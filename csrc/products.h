@@ -80,7 +80,7 @@ struct ActivationBlock {
 };
 
 // For nested formats: a span of one row, with one scale. A group is the columns that share a weight's factor.
-struct ActivationSpan {
+struct alignas(64) ActivationSpan {  // so that no row of an AMX tile crosses a line
   int8_t codes[kSpan];
   float scale;
   // For a format with minimums, the groups' sums in pairs. Otherwise, what each group's integer sum starts from.
@@ -101,23 +101,40 @@ static constexpr size_t activation_bytes(int rows, int columns) {
   return size_t(rows) * round_up(columns, kSpan) * sizeof(float);
 }
 
+// Neighbouring channels of one strip: the whole of it, or an equal part that is a multiple of its format's `slice`.
+struct Slice {
+  int first;
+  int channels;
+};
+
+// Fills the first columns of sums[rows][strip].
+using Multiply = void (*)(const PackedMatrix&, Slice, const Activations&, int first_row, int rows, float* sums);
+
+// A product by matrix instructions, which repay their set-up only over several rows. It gives the same bits.
+struct TallKernel {
+  Multiply multiply = nullptr;
+  int from_rows = 1 << 30;
+};
+
 struct FormatKernels {
   WeightType type;
   int file_block_weights;
   int file_block_bytes;
   int strip;  // channels
+  int slice;  // the fewest channels of a product
   void (*pack_channel)(const PackedMatrix&, int channel, const uint8_t* file_row);
   void (*unpack_channel)(const PackedMatrix&, int channel, float* out);
   // Formats that have the same function here can share their Activations.
   void (*prepare_row)(const float* x, int columns, const Activations& out, int row);
-  // Fills sums[rows][strip].
-  void (*multiply)(const PackedMatrix&, int strip, const Activations&, int first_row, int rows, float* sums);
+  Multiply multiply;
   // Writes file blocks, or returns false at a weight that is not finite. Null for most formats.
   bool (*quantize)(const float* weights, size_t blocks, uint8_t* out);
   size_t grid_points = 0;
+  TallKernel tall{};
 };
 
 using FormatTable = std::span<const FormatKernels>;
+using TallTable = std::span<const TallKernel>;  // in the same order
 
 // Where a prefetch asks for a line to be put. One for a single use does not flush the caches.
 enum class Hint { L1, L2, SingleUse };

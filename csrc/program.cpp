@@ -159,7 +159,7 @@ void Program::check(const std::vector<Segment>& segments) const {
 }
 
 void Program::run(std::vector<Segment> segments, std::span<const float> input,
-                  const std::vector<std::span<float>>& outputs) {
+                  const std::vector<std::span<float>>& outputs, int threads) {
   check(segments);
   // Attention reads whole chunks, and gives a weight of zero to what is behind the window. That would not hide a NaN.
   for (Segment& segment : segments)
@@ -167,6 +167,7 @@ void Program::run(std::vector<Segment> segments, std::span<const float> input,
       std::ranges::replace(segment.tables[i].pages, kNoPage, cache_groups_[i].pages);
   require(outputs.size() == outputs_.size(), "each output needs an array");
   const std::lock_guard lock(pool_->owner());
+  pool_->set_active(threads);
   const os::FlushDenormals mode;
   std::vector<float*> buffers(values_.size());
   const Frame frame{kernels_, *pool_, segments, buffers, cache_groups_, states_.data(), state_bytes_, scratch_};

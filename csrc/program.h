@@ -39,6 +39,7 @@ class Scratch {
 };
 
 inline constexpr int kFloatsPerTask = 16384;  // the least light work that repays a barrier
+inline constexpr int kTasksPerThread = 4;     // with fewer, the last task of a stage keeps the others waiting
 
 // What an operation sees of the step that is running.
 struct Frame {
@@ -95,8 +96,9 @@ class Program {
   // `pages` has a count for each cache group. Groups are numbered in the order of their first layers.
   void finish(const std::vector<int>& pages, int states);
 
-  // Runs one step. outputs[i] receives the rows wanted for output i, segment after segment.
-  void run(std::vector<Segment> segments, std::span<const float> input, const std::vector<std::span<float>>& outputs);
+  // Runs one step on at most so many threads. outputs[i] receives the rows wanted for output i, segment after segment.
+  void run(std::vector<Segment> segments, std::span<const float> input, const std::vector<std::span<float>>& outputs,
+           int threads);
   // The seconds that each kind of operation has taken since the last call. The first call starts the clocks.
   std::map<std::string, double> take_profile();
   std::span<uint8_t> page(int cache_group, int index);

@@ -54,6 +54,14 @@ auto by_rank(std::span<const float> logits) {
   return [=](int32_t a, int32_t b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); };
 }
 
+constexpr int kRun = 128;  // most runs of so many tokens hold nothing of interest, which their maximum shows at once
+
+int32_t first_token_with(const Kernels& kernels, std::span<const float> logits, float highest) {
+  size_t start = 0;
+  while (start + kRun < logits.size() && kernels.max(&logits[start], kRun) < highest) start += kRun;
+  return int32_t(std::find(logits.begin() + start, logits.end(), highest) - logits.begin());
+}
+
 bool penalises(const Sampler& s) {
   return s.repetition_penalty != 1 || s.presence_penalty != 0 || s.frequency_penalty != 0;
 }
@@ -114,7 +122,7 @@ int32_t Sampler::sample(std::span<const float> logits, std::span<const int32_t> 
   }
   const float highest = kernels->max(logits.data(), int(logits.size()));
   if (!std::isfinite(highest)) throw std::domain_error("no token has a finite logit");
-  const auto likeliest = int32_t(std::ranges::find(logits, highest) - logits.begin());
+  const int32_t likeliest = first_token_with(*kernels, logits, highest);
   if (temperature == 0) return likeliest;
 
   Race race(noise_key(seed, tokens.size() - prompt_length), temperature, highest);
@@ -132,6 +140,33 @@ int32_t Sampler::sample(std::span<const float> logits, std::span<const int32_t> 
   return race.winner();
 }
 
+std::vector<std::vector<int32_t>> sample_all(const std::vector<Draw>& draws, ThreadPool* pool) {
+  std::vector<std::vector<int32_t>> drawn(draws.size());
+  const auto sample_rows = [&](int index, int) {
+    const auto& [sampler, logits, tokens, prompt_length, draft] = draws[index];
+    const size_t width = logits.size() / (draft.size() + 1);
+    std::vector<int32_t> text;  // a copy, made only once a draft is accepted
+    try {
+      for (size_t row = 0;; ++row) {
+        const int32_t token = sampler->sample(logits.subspan(row * width, width), row ? text : tokens, prompt_length);
+        drawn[index].push_back(token);
+        if (row == draft.size() || token != draft[row]) break;
+        if (row == 0) text.assign(tokens.begin(), tokens.end());
+        text.push_back(token);
+      }
+    } catch (const std::exception&) {
+      // A task must not throw. The caller meets the same error when it samples that row alone.
+    }
+  };
+  if (pool) {
+    const std::lock_guard lock(pool->owner());
+    pool->run(int(draws.size()), sample_rows);
+  } else {
+    for (size_t i = 0; i < draws.size(); ++i) sample_rows(int(i), 0);
+  }
+  return drawn;
+}
+
 float log_sum_exp(const Kernels& kernels, std::span<const float> logits) {
   const os::FlushDenormals mode;
   std::vector<float> weights(logits.size());
@@ -140,12 +175,10 @@ float log_sum_exp(const Kernels& kernels, std::span<const float> logits) {
 }
 
 std::vector<int32_t> top_tokens(const Kernels& kernels, std::span<const float> logits, size_t k) {
-  constexpr int kRun = 128;
   const auto ranks_before = by_rank(logits);
   std::vector<int32_t> heap;  // its front is the worst token kept
   for (int32_t token = 0; k > 0 && size_t(token) < logits.size(); ++token) {
     if (heap.size() == k) {
-      // Most runs of tokens hold nothing better, which their maximum shows at once.
       const bool starts_run = token % kRun == 0 && size_t(token) + kRun <= logits.size();
       if (starts_run && !(kernels.max(&logits[token], kRun) > logits[heap.front()])) {
         token += kRun - 1;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "thread_pool.h"
 
 namespace forerun {
 
@@ -29,6 +30,18 @@ struct Sampler {
   // beyond the logits are passed over: a drafter may have fewer than its target.
   int32_t sample(std::span<const float> logits, std::span<const int32_t> tokens, size_t prompt_length) const;
 };
+
+// The rows of one sequence's pass: row i follows its tokens and the first i of the draft.
+struct Draw {
+  const Sampler* sampler;
+  std::span<const float> logits;
+  std::span<const int32_t> tokens;
+  size_t prompt_length;
+  std::vector<int32_t> draft;
+};
+
+// For each, the tokens up to the first that differs from its draft, or until a row cannot be sampled.
+std::vector<std::vector<int32_t>> sample_all(const std::vector<Draw>& draws, ThreadPool* pool);
 
 // Uniform in (0, 1). Changing this function changes every seeded text.
 double uniform_noise(uint64_t seed, uint64_t index, uint32_t token);

@@ -5,13 +5,16 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
+
+#include "trace.h"
 
 namespace forerun {
 
 // Persistent workers, joined by the caller. Each thread starts on a contiguous share of the tasks,
-// so that its memory streams run on, then takes leftovers from the far end of the others' shares.
+// so that its memory streams run on, then takes leftovers from the far end of a few others' shares.
 // The caller waits for tasks, not for threads: a descheduled idle worker delays nobody.
 class ThreadPool {
  public:
@@ -20,19 +23,29 @@ class ThreadPool {
 
   int size() const { return int(shares_.size()); }
 
-  // Held around run(), which serves one caller at a time.
+  // The threads that tasks are shared among. The others sleep.
+  int active() const { return active_.load(std::memory_order_relaxed); }
+  void set_active(int threads);
+
+  // Held around every call but size(): the pool serves one caller at a time.
   std::mutex& owner() { return owner_; }
 
-  // Calls body(task, thread) for each task below `tasks`. The body must not throw.
+  // Calls body(task, thread) for each task below `tasks`. The body must not throw. `bytes` only goes into a trace.
   template <class Body>
-  void run(int tasks, const Body& body) {
-    if (tasks == 1 || size() == 1) {
+  void run(int tasks, const Body& body, size_t bytes = 0) {
+    if (trace_ && tasks > 1) {
+      trace_->run(tasks, bytes, body);
+    } else if (tasks == 1 || active() == 1) {
       for (int task = 0; task < tasks; ++task) body(task, 0);
     } else if (tasks > 0) {
       share_out(tasks, &body,
                 [](const void* f, int task, int thread) { (*static_cast<const Body*>(f))(task, thread); });
     }
   }
+
+  // Between these calls, work is cut for the active threads, but the caller does it alone.
+  void start_trace();
+  std::vector<Stage> finish_trace();
 
  private:
   using Call = void (*)(const void* body, int task, int thread);
@@ -44,11 +57,14 @@ class ThreadPool {
   struct Workers {
     std::vector<std::thread> threads;
     std::mutex mutex;
-    std::condition_variable wake;
+    std::condition_variable wake;      // for the active ones, when there is a job
+    std::condition_variable activate;  // for the others
   };
 
   void share_out(int tasks, const void* body, Call call);
+  int take_from(int share, int thread);
   void drain(int thread);
+  void report(int tasks);
   void work(int thread);
   void stop();
 
@@ -56,6 +72,8 @@ class ThreadPool {
   std::mutex owner_;
   std::unique_ptr<Workers> workers_ = std::make_unique<Workers>();
   const int process_;
+  std::optional<Trace> trace_;
+  std::atomic<int> active_;
   std::atomic<bool> stopping_{false};
   std::atomic<int> sleepers_{0};
 
@@ -64,6 +82,20 @@ class ThreadPool {
   Call call_ = nullptr;
   std::atomic<uint32_t> job_{0};
   alignas(128) std::atomic<int> unfinished_{0};
+};
+
+// Tells a task whether it is the last of its group to finish. That one can go on with the group's results,
+// where another stage would cost a barrier.
+class Arrivals {
+ public:
+  explicit Arrivals(size_t groups) : counts_(groups) {}
+
+  bool is_last(size_t group, int tasks) {
+    return tasks == 1 || counts_[group].fetch_add(1, std::memory_order_acq_rel) + 1 == tasks;
+  }
+
+ private:
+  std::vector<std::atomic<int>> counts_;
 };
 
 }  // namespace forerun

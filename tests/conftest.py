@@ -15,6 +15,7 @@ from hypothesis import settings
 from forerun import LLM, ModelError
 from forerun.jobs.convert import convert
 from forerun.models.opening import open_checkpoint
+from forerun.speculation.payoff import Payoff
 from support.clef import make_clef
 from support.heads import add_head
 from support.ollama_server import running_ollama
@@ -23,6 +24,13 @@ from support.tiny import make_checkpoint
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would our children
+
+
+@pytest.fixture(autouse=True)
+def auto_always_drafts(request, monkeypatch):
+    """On tiny models auto would soon step aside, and then tests of exactness would have no drafts to check."""
+    if not request.node.get_closest_marker("payoff"):
+        monkeypatch.setattr(Payoff, "sits_out", lambda _: False)
 
 
 @pytest.fixture(scope="session")

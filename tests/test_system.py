@@ -1,11 +1,13 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
-from forerun import system
+from forerun import LLM, system
+from forerun.backends import packer
 from support.commands import forerun
 
 
@@ -53,28 +55,37 @@ def test_memory_respects_the_cgroup_limit(tmp_path, groups, file):
     assert system.available_memory(machine(tmp_path, groups, {file: str(limit)})) == pytest.approx(100 << 20, rel=0.1)
 
 
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        (
-            {"cpu_core/cpus": "0-11"}
-            | {f"system/cpu/cpu{n}/topology/thread_siblings_list": f"{n & ~1}-{n | 1}" for n in range(12)},
-            6,
-        ),
-        (
-            {"system/cpu/online": "0-6,7"}
-            | {f"system/cpu/cpu{n}/cpu_capacity": size for n, size in enumerate([400] * 4 + [870] * 3 + [1024])},
-            4,
-        ),
-    ],
-    ids=["intel", "arm"],
-)
-def test_threads_default_to_the_fast_cores(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(20), raising=False)
+def devices(root, files):
     for name, content in files.items():
-        (path := tmp_path / "sys/devices" / name).parent.mkdir(parents=True, exist_ok=True)
+        (path := root / "sys/devices/system" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{content}\n")
-    assert system.default_threads(tmp_path) == expected
+    return root
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(range(20), 14), (range(4), 2), ([0, 2, 19], 3)])
+def test_threads_default_to_the_allowed_cores_of_both_kinds(tmp_path, monkeypatch, allowed, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    siblings = [f"{n & ~1}-{n | 1}" if n < 12 else n for n in range(20)]  # six cores have two threads
+    files = {f"cpu/cpu{n}/topology/thread_siblings_list": each for n, each in enumerate(siblings)}
+    assert system.default_threads(devices(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(range(16), [0, 1]), (range(4, 8), []), ([3, 12], [0, 1])])
+def test_weights_are_spread_only_over_nodes_whose_cpus_are_used(tmp_path, monkeypatch, allowed, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    files = {"node/node0/cpulist": "0-3,8-11", "node/node1/cpulist": "4-7,12-15", "node/node2/cpulist": ""}
+    assert system.numa_nodes(devices(tmp_path, files)) == expected
+
+
+@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="needs Linux with NUMA")
+def test_the_system_is_asked_to_interleave_the_weights(tiny, monkeypatch):
+    def interleaved():
+        return Path("/proc/self/numa_maps").read_text().count("interleave:0")
+
+    before = interleaved()
+    monkeypatch.setattr(packer, "numa_nodes", lambda: [0])
+    with LLM(tiny()):
+        assert interleaved() > before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")

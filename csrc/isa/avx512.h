@@ -6,7 +6,7 @@
 #include "half.h"
 #include "products.h"
 
-namespace forerun::avx512 {
+namespace forerun::FORERUN_ISA {
 
 inline constexpr int kStripPanels = 4;  // Ice Lake reads a tenth more with four streams than with two
 // Up to 24 of the 32 registers accumulate; the others hold weights, activations and masks.
@@ -107,6 +107,6 @@ struct Dot {
   I32 finish() const { return total; }
 };
 
-}  // namespace forerun::avx512
+}  // namespace forerun::FORERUN_ISA
 
 #include "isa/scaled_dot.h"

@@ -3,7 +3,7 @@
 
 #include "isa/ymm.h"
 
-namespace forerun::avxvnni {
+namespace forerun::FORERUN_ISA {
 
 inline constexpr int kStripPanels = 4;
 // Ten of the 16 registers accumulate, which hides the product's five cycles on two ports.
@@ -27,7 +27,7 @@ struct Dot {
   I32 finish() const { return total; }
 
  private:
-#ifdef FORERUN_EMULATE_VNNI
+#ifdef FORERUN_EMULATE
   // The same sum from AVX2, so that these kernels can be tested anywhere. qemu lacks the instruction.
   static __m256i added(__m256i sum, __m256i codes, __m256i x) {
     const __m256i even_codes = _mm256_and_si256(codes, _mm256_set1_epi16(0xff));
@@ -44,6 +44,6 @@ struct Dot {
 #endif
 };
 
-}  // namespace forerun::avxvnni
+}  // namespace forerun::FORERUN_ISA
 
 #include "isa/scaled_dot.h"

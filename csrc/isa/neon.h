@@ -1,16 +1,22 @@
-// The primitives of scalar.h on NEON with the dot product extension. A vector is four registers.
+// The primitives of scalar.h on NEON, with or without the dot product extension. A vector is four registers.
 #pragma once
 
 #include <arm_neon.h>
 
+#include <type_traits>
+
 #include "half.h"
 #include "products.h"
 
-namespace forerun::neon {
+namespace forerun::FORERUN_ISA {
 
 inline constexpr int kStripPanels = 4;
-// Four accumulators take half of the 32 registers.
+// The accumulators take half of the 32 registers. Without the dot product, each is twice as large.
+#ifdef __ARM_FEATURE_DOTPROD
 inline constexpr TileShape kPackedTile{4, 1}, kWideTile = kPackedTile;
+#else
+inline constexpr TileShape kPackedTile{2, 1}, kWideTile = kPackedTile;
+#endif
 inline constexpr int kRereadFromRows = 99;
 inline constexpr int kFloatTileRows = 4;
 inline constexpr int kFloatTileVectors = 4;
@@ -159,6 +165,8 @@ inline I32 round_to_int(F32 a) {
   return each([&](int i) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(a.part[i])); });
 }
 
+#ifdef __ARM_FEATURE_DOTPROD
+
 template <int Bits, int Quads>
 struct Dot {
   I32 total;
@@ -181,6 +189,52 @@ struct Dot {
   I32 finish() const { return total; }
 };
 
-}  // namespace forerun::neon
+#else
+
+// A register holds two channels: their four products in 16 bits each if a whole group's fit there, and
+// otherwise two sums of 32 bits for each.
+template <int Bits, int Quads>
+struct Dot {
+  static constexpr bool kIsNarrow = ((1 << Bits) - 1) * 127 * Quads <= INT16_MAX;
+  std::conditional_t<kIsNarrow, int16x8_t, int32x4_t> sums[8];
+  int32_t first;
+
+  void start(const int32_t& given) { first = given; }
+
+  void add(int quad, I32 codes, const int8_t* activations) {
+    const int8x16_t x = vreinterpretq_s8_s32(vdupq_n_s32(read_as<int32_t>(activations)));
+    const bool is_first = quad == 0;
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      const int8x16_t w = vreinterpretq_s8_u32(codes.part[i]);
+      const int16x8_t low = vmull_s8(vget_low_s8(w), vget_low_s8(x)), high = vmull_high_s8(w, x);
+      auto &a = sums[2 * i], &b = sums[2 * i + 1];
+      if constexpr (kIsNarrow) {
+        a = is_first ? low : vmlal_s8(a, vget_low_s8(w), vget_low_s8(x));
+        b = is_first ? high : vmlal_high_s8(b, w, x);
+      } else {
+        a = is_first ? vpaddlq_s16(low) : vpadalq_s16(a, low);
+        b = is_first ? vpaddlq_s16(high) : vpadalq_s16(b, high);
+      }
+    }
+  }
+
+  I32 finish() const {
+    const auto widened = [&](int i) {
+      if constexpr (kIsNarrow) {
+        return vpaddlq_s16(sums[i]);
+      } else {
+        return sums[i];
+      }
+    };
+    const I32 total =
+        each([&](int i) { return vreinterpretq_u32_s32(vpaddq_s32(widened(2 * i), widened(2 * i + 1))); });
+    return total + splat_bits(uint32_t(first));
+  }
+};
+
+#endif
+
+}  // namespace forerun::FORERUN_ISA
 
 #include "isa/scaled_dot.h"

@@ -70,4 +70,15 @@ struct Fp8Format {
 template <class Format>
 concept FloatFormat = requires { typename Format::Element; };
 
+template <class Format>
+concept IntegerFormat = requires { Format::kBits; };
+
+template <class... Formats>
+struct FormatList {};
+
+using AllFormats = FormatList<F32Format, F16Format, BF16Format, Fp8Format, Q8_0, Q4_0, Q5_0, Q4_1, Q5_1, MXFP4, TQ2_0,
+                              Q1_0, Q2_0, IQ4_NL, IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS,
+                              IQ2_S, IQ3_XXS, IQ3_S, Affine<WeightType::MLX4, 4, 2>, Affine<WeightType::MLX4_G32, 4>,
+                              Affine<WeightType::MLX5, 5>, Affine<WeightType::MLX6, 6>, Affine<WeightType::MLX8, 8>>;
+
 }  // namespace forerun::FORERUN_ISA

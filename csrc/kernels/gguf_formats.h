@@ -1,6 +1,6 @@
 // GGUF's quantised types: how each block is split into a header and codes, and what the header means.
 //
-// A new format is one struct here and one line in format_table.cpp.
+// A new format is one struct here, and its name in AllFormats.
 #pragma once
 
 #include "kernels/panel.h"

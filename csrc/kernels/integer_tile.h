@@ -87,6 +87,7 @@ struct SpanScales {
 struct IntegerProduct {
   const uint8_t* weights;
   size_t panel_stride;
+  int panels;
   int blocks;
   const void* x;  // the first row's ActivationBlocks, or its ActivationSpan
   size_t span_stride;
@@ -101,6 +102,24 @@ struct IntegerProduct {
 
 // Makes the compiler read memory again, where it would hold values in registers that it lacks.
 inline void forget_memory() { asm volatile("" ::: "memory"); }
+
+// One panel of a flat format's block.
+template <class Format>
+struct BlockScales {
+  F32 scale, origin, minimum{};
+
+  explicit BlockScales(const uint8_t* header) : scale(Format::scale(header)) {
+    origin = scale * splat(-kOrigin);  // exact: a scale has at most 11 significant bits
+    if constexpr (Format::kHasMinimum) minimum = Format::minimum(header);
+  }
+
+  // Extends a row's float chains by its integer sums, which include its start.
+  F32 extend(F32 sum, I32 dots, const ActivationBlock& x) const {
+    sum = fma(fma(as_float(dots), scale, origin), splat(x.scale), sum);
+    if constexpr (Format::kHasMinimum) sum = fma(minimum, splat(x.minus_total), sum);
+    return sum;
+  }
+};
 
 // The float sums stay in L1, which leaves the registers to the integer ones.
 template <class Format, int Rows, int Panels>
@@ -118,17 +137,10 @@ void add_flat_block(const IntegerProduct& product, size_t block, int first_panel
   }
   UNROLLED (int p = 0; p < Panels; ++p) {
     const int panel = first_panel + p;
-    const uint8_t* header = product.weights + panel * product.panel_stride + Format::header_offset(block);
-    const F32 scale = Format::scale(header);
-    const F32 origin = scale * splat(-kOrigin);  // exact: a scale has at most 11 significant bits
-    [[maybe_unused]] F32 minimum{};
-    if constexpr (Format::kHasMinimum) minimum = Format::minimum(header);
+    const BlockScales<Format> scales(product.weights + panel * product.panel_stride + Format::header_offset(block));
     UNROLLED (int r = 0; r < Rows; ++r) {
-      const ActivationBlock& row = x[r * kSpanBlocks];
       float* place = product.sums + r * kStrip + panel * kLanes;
-      F32 sum = fma(fma(as_float(dots[r][p].finish()), scale, origin), splat(row.scale), load(place));
-      if constexpr (Format::kHasMinimum) sum = fma(minimum, splat(row.minus_total), sum);
-      store(place, sum);
+      store(place, scales.extend(load(place), dots[r][p].finish(), x[r * kSpanBlocks]));
     }
   }
   forget_memory();
@@ -166,23 +178,25 @@ void add_nested_block(const IntegerProduct& product, size_t block, int first_pan
   }
 }
 
+// Extends the float chains of one row and one panel by a span's integer totals.
+template <class Format>
+void add_span_total(I32 total, const SpanScales& scales, const ActivationSpan& x, float* place) {
+  F32 sum = to_float(total) * scales.scale;
+  if constexpr (Format::kHasMinimum) {
+    I32 minimums = dot_halves(scales.minimum_pairs[0], x.corrections[0]);
+    UNROLLED (int pair = 1; pair < Format::kGroups / 2; ++pair)
+      minimums = minimums + dot_halves(scales.minimum_pairs[pair], x.corrections[pair]);
+    sum = fma(to_float(minimums), splat(0) - scales.minimum, sum);
+  }
+  store(place, fma(sum, splat(x.scale), load(place)));
+}
+
 template <class Format, int Rows>
 void finish_span(const IntegerProduct& product, const SpanTotals* totals) {
-  for (int panel = 0; panel < kStripPanels; ++panel) {
-    const SpanScales& scales = product.scales[panel];
-    UNROLLED (int r = 0; r < Rows; ++r) {
-      const ActivationSpan& x = ((const ActivationSpan*)product.x)[r];
-      F32 sum = to_float(totals[r][panel]) * scales.scale;
-      if constexpr (Format::kHasMinimum) {
-        I32 minimums = dot_halves(scales.minimum_pairs[0], x.corrections[0]);
-        UNROLLED (int pair = 1; pair < Format::kGroups / 2; ++pair)
-          minimums = minimums + dot_halves(scales.minimum_pairs[pair], x.corrections[pair]);
-        sum = fma(to_float(minimums), splat(0) - scales.minimum, sum);
-      }
-      float* place = product.sums + r * kStrip + panel * kLanes;
-      store(place, fma(sum, splat(x.scale), load(place)));
-    }
-  }
+  const auto* x = (const ActivationSpan*)product.x;
+  for (int panel = 0; panel < product.panels; ++panel)
+    UNROLLED (int r = 0; r < Rows; ++r)
+      add_span_total<Format>(totals[r][panel], product.scales[panel], x[r], product.sums + r * kStrip + panel * kLanes);
 }
 
 template <class Format, int Rows, int Panels, int PrefetchBytes>
@@ -193,6 +207,7 @@ template <class Format, int Rows, int Panels, int PrefetchBytes>
     for (size_t block = 0; block < size_t(product.blocks); ++block, ahead.next += ahead.step)
       // Unrolled so that each stream has loads of its own, which the hardware prefetcher can follow.
       UNROLLED (int panel = 0; panel < kStripPanels; panel += Panels) {
+        if (panel > 0 && panel == product.panels) break;
         ahead.from_stream(panel).request<Panels, PrefetchBytes>();
         add(block, panel);
       }

@@ -1,4 +1,4 @@
-// Rows times one strip of a packed matrix.
+// Rows times one strip, or a slice of one, of a packed matrix.
 //
 // A span of weights is read from memory once, and serves every row while it is in L1.
 #pragma once
@@ -47,26 +47,26 @@ class Tiling {
 };
 
 template <class Format>
-void multiply_float_strip(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows,
+void multiply_float_strip(const PackedMatrix& matrix, Slice slice, const Activations& x, int first_row, int rows,
                           float* sums) {
   using Element = typename Format::Element;
   const Tiling tiles(rows, kFloatTileRows, kSpan, kLanes * sizeof(Element), matrix.part_bytes);
   for (int k = 0; k < matrix.columns; k += kSpan) {
-    const uint8_t* span = matrix.data + strip * matrix.panel_bytes + k * kLanes * sizeof(Element);
+    const uint8_t* span = panel_of(matrix, slice.first) + k * kLanes * sizeof(Element);
     tiles.for_each(span, [&](int row, int count, const Prefetch& ahead) {
       multiply_floats<Format>(
           {span_of<float, kSpan>(x, k / kSpan, first_row + row), kSpan, (const Element*)span, kLanes,
            matrix.part_bytes / sizeof(Element), least(kSpan, matrix.columns - k), sums + row * kStrip, kStrip, k > 0},
-          count, kStripPanels, ahead);
+          count, slice.channels / kLanes, ahead);
     });
   }
 }
 
 // Each block is expanded once, and then multiplied as floats.
-inline void multiply_fp8_strip(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows,
+inline void multiply_fp8_strip(const PackedMatrix& matrix, Slice slice, const Activations& x, int first_row, int rows,
                                float* sums) {
   alignas(kLineBytes) float weights[kBlock][kStrip];
-  const uint8_t* block = matrix.data + strip * matrix.panel_bytes;
+  const uint8_t* block = panel_of(matrix, slice.first);
   for (int k = 0; k < matrix.columns; k += kBlock, block += Fp8Format::kBlockBytes) {
     Prefetch{block + prefetch_bytes(), 0, matrix.part_bytes, kReadAhead.hint}
         .request<kStripPanels, Fp8Format::kBlockBytes>();
@@ -80,11 +80,20 @@ inline void multiply_fp8_strip(const PackedMatrix& matrix, int strip, const Acti
   }
 }
 
+// A row's ActivationSpan or first ActivationBlock, for the span that starts at this block.
 template <class Format>
-void multiply_integer_strip(const PackedMatrix& matrix, int strip, const Activations& x, int first_row, int rows,
+const void* quantized_row(const Activations& x, int block, int row) {
+  if constexpr (NestedFormat<Format>) return span_of<ActivationSpan, 1>(x, block / kSpanBlocks, row);
+  return span_of<ActivationBlock, kSpanBlocks>(x, block / kSpanBlocks, row);
+}
+
+template <class Format>
+void multiply_integer_strip(const PackedMatrix& matrix, Slice slice, const Activations& x, int first_row, int rows,
                             float* sums) {
   constexpr int kBytes = Format::kBlockBytes;
-  const bool widens = GridFormat<Format> || ceil_div(rows, kWideTile.rows) >= kWidenFromTiles;
+  const int panels = slice.channels / kLanes;
+  const bool is_tall = ceil_div(rows, kWideTile.rows) >= kWidenFromTiles;
+  const bool widens = GridFormat<Format> || (is_tall && panels % kWideTile.panels == 0);
   const Tiling tiles(rows, (widens ? kWideTile : kPackedTile).rows, kSpanBlocks, kBytes, matrix.part_bytes);
   const int all_blocks = matrix.columns / kBlock;
   // With nothing to reuse and no header to decode first, a tile can run to the end without a pause.
@@ -93,18 +102,16 @@ void multiply_integer_strip(const PackedMatrix& matrix, int strip, const Activat
   alignas(kLineBytes) SpanScales scales[kStripPanels];
   for (int i = 0; i < rows * kStrip; i += kLanes) store(sums + i, splat(0));
   for (int block = 0; block < all_blocks; block += stretch) {
-    const uint8_t* span = matrix.data + strip * matrix.panel_bytes + Format::header_offset(block);
+    const uint8_t* span = panel_of(matrix, slice.first) + Format::header_offset(block);
     const int blocks = least(stretch, all_blocks - block);
-    for (int p = 0; p < kStripPanels; ++p) {
+    for (int p = 0; p < panels; ++p) {
       if constexpr (NestedFormat<Format>) scales[p].template decode<Format>(span + p * matrix.part_bytes);
       if (widens) widen<Format>(span + p * matrix.part_bytes, matrix.grid, blocks, wide[p]);
     }
     tiles.for_each(span, [&](int row, int count, const Prefetch& ahead) {
-      const void* first = NestedFormat<Format>
-                              ? (void*)span_of<ActivationSpan, 1>(x, block / kSpanBlocks, first_row + row)
-                              : span_of<ActivationBlock, kSpanBlocks>(x, block / kSpanBlocks, first_row + row);
+      const void* first = quantized_row<Format>(x, block, first_row + row);
       const auto product = [&](const uint8_t* weights, size_t stride) {
-        return IntegerProduct{weights, stride, blocks, first, size_t(x.rows) * kSpanBlocks, sums + row * kStrip,
+        return IntegerProduct{weights, stride, panels, blocks, first, size_t(x.rows) * kSpanBlocks, sums + row * kStrip,
                               scales};
       };
       if (widens) {

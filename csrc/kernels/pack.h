@@ -5,10 +5,6 @@
 
 namespace forerun::FORERUN_ISA {
 
-inline uint8_t* panel_of(const PackedMatrix& matrix, int channel) {
-  return matrix.data + channel % kStrip / kLanes * matrix.part_bytes + channel / kStrip * matrix.panel_bytes;
-}
-
 template <class Format>
 [[gnu::flatten]] void pack_channel(const PackedMatrix& matrix, int channel, const uint8_t* file_row) {
   uint8_t* panel = panel_of(matrix, channel);

@@ -12,6 +12,10 @@
 
 namespace forerun::FORERUN_ISA {
 
+inline uint8_t* panel_of(const PackedMatrix& matrix, int channel) {
+  return matrix.data + channel % kStrip / kLanes * matrix.part_bytes + channel / kStrip * matrix.panel_bytes;
+}
+
 // One channel's place in a header or in planes. A field at `offset` in a channel's bytes lies at
 // offset * kLanes, beside the same field of the other channels.
 struct LaneWriter {

@@ -12,7 +12,7 @@ extern const FormatTable kFormats;
 // Constant, so that no code of an unsupported instruction set runs when the library loads.
 extern constinit const Kernels kKernels = {
     .name = FORERUN_ISA_NAME,
-    .formats = kFormats,
+    .formats = &kFormats,
     .caches = {{kPlainCache<F32Format>, kPlainCache<F16Format>, Q8Cache<false>::kKernels},
                {kLatentCache<F32Format>, kLatentCache<F16Format>, Q8Cache<true>::kKernels}},
     .fold_partial = fold_partial,

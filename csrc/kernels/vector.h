@@ -97,4 +97,16 @@ struct Prefetch {
   }
 };
 
+// The same for a product by matrix instructions: each tile of rows requests its part of a panel's next span.
+struct NextSpan {
+  const uint8_t* first_panel;
+  size_t panel_stride;
+  int lines;  // for each tile
+
+  void request(int tile, int panel) const {
+    const uint8_t* part = first_panel + panel * panel_stride + tile * lines * kLineBytes;
+    for (int line = 0; line < lines; ++line) __builtin_prefetch(part + line * kLineBytes, 0, 2);
+  }
+};
+
 }  // namespace forerun::FORERUN_ISA

@@ -6,8 +6,8 @@ namespace {
 
 // Rows of one KV head that one task writes to the cache.
 constexpr int kRowsPerWrite = 32;
-// With fewer bundles than this for each thread, their chunks become tasks of their own.
-constexpr int kBundlesPerThread = 4;
+// Of a bundle that is cut for the threads' sake. With fewer, reading the cache takes most of a task's time.
+constexpr int kFewestQueries = 2;
 
 // Consecutive queries of one KV head of one segment, numbered by row and then by query head.
 struct Bundle {
@@ -41,18 +41,19 @@ class Attention : public Operation {
   bool is_needed(const Frame& frame) const override { return owns_cache() || Operation::is_needed(frame); }
 
   void run(const Frame& frame) const override {
-    const std::vector<Bundle> bundles = make_bundles(frame);
-    const int threads = frame.pool.size();
-    const bool one_chunk = std::ranges::all_of(bundles, [](const Bundle& bundle) { return bundle.chunks == 1; });
-    const bool split = threads > 1 && !one_chunk && int(bundles.size()) < kBundlesPerThread * threads;
+    const int threads = frame.pool.active();
+    const std::vector<Bundle> bundles = bundles_for(frame, threads);
+    // With few bundles, their chunks become tasks of their own.
+    const bool split =
+        threads > 1 && chunks_of(bundles) > int(bundles.size()) && int(bundles.size()) < kTasksPerThread * threads;
     // A bundle that is alone on its head can write its own rows, which saves a barrier.
-    const bool alone = owns_cache() && !split && bundles.size() == frame.segments.size() * kv_heads_ &&
+    const bool alone = owns_cache() && bundles.size() == frame.segments.size() * kv_heads_ &&
                        std::ranges::all_of(bundles, [](const Bundle& bundle) { return bundle.first == 0; }) &&
                        frame.rows(inputs[0]) == frame.rows(inputs[1]);
     if (owns_cache()) note_queries(frame, layer_, inputs[0]);
     if (owns_cache() && !alone) write_all(frame);
     if (split) {
-      attend_by_chunk(frame, bundles);
+      attend_by_chunk(frame, bundles, alone);
     } else {
       attend_by_bundle(frame, bundles, alone);
     }
@@ -82,14 +83,36 @@ class Attention : public Operation {
   }
   int cached(const Segment& segment) const { return segment.tables[layer_.cache_group].cached; }
 
-  std::vector<Bundle> make_bundles(const Frame& frame) const {
+  static int chunks_of(const std::vector<Bundle>& bundles) {
+    int chunks = 0;
+    for (const Bundle& bundle : bundles) chunks += bundle.chunks;
+    return chunks;
+  }
+
+  // Of the cache, if every bundle that starts a head reads all of its chunks.
+  size_t bytes_of(const std::vector<Bundle>& bundles) const {
+    size_t slots = 0;
+    for (const Bundle& bundle : bundles)
+      if (bundle.first == 0) slots += visible(bundle, bundle.count - 1) - bundle.first_chunk * kChunkTokens;
+    return slots * layer_.head_bytes() / kPageTokens;
+  }
+
+  // Bundles are as large as they can be, unless that leaves half of the threads idle.
+  std::vector<Bundle> bundles_for(const Frame& frame, int threads) const {
+    std::vector<Bundle> bundles = make_bundles(frame, kBundleQueries);
+    if (bundles.empty()) return bundles;
+    const int parts = threads / chunks_of(bundles), largest = std::ranges::max(bundles, {}, &Bundle::count).count;
+    return parts < 2 ? bundles : make_bundles(frame, std::max(kFewestQueries, ceil_div(largest, parts)));
+  }
+
+  std::vector<Bundle> make_bundles(const Frame& frame, int size) const {
     std::vector<Bundle> bundles;
     int key_row = 0, query_row = 0;
     for (const Segment& segment : frame.segments) {
       const int rows = int(segment.tokens.size()), asking = rows_of(segment, inputs[0].row_set);
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head)
-        for (int first = 0; first < asking * group_; first += kBundleQueries) {
-          const int count = std::min(kBundleQueries, asking * group_ - first);
+        for (int first = 0; first < asking * group_; first += size) {
+          const int count = std::min(size, asking * group_ - first);
           Bundle bundle{&segment, key_row, query_row, cached(segment) + rows - asking, kv_head, first, count, 0, 0};
           bundle.first_chunk = first_chunk(bundle, 0);
           bundle.chunks = ceil_div(visible(bundle, count - 1), kChunkTokens) - bundle.first_chunk;
@@ -165,7 +188,7 @@ class Attention : public Operation {
   void attend_by_bundle(const Frame& frame, const std::vector<Bundle>& bundles, bool write_first) const {
     const size_t per_thread = query_floats() + 2 * partials_floats(kBundleQueries);
     float* memory = frame.scratch.get<float>(per_thread * frame.pool.size());
-    frame.pool.run(int(bundles.size()), [&](int task, int thread) {
+    const auto run_task = [&](int task, int thread) {
       const Bundle& bundle = bundles[task];
       if (write_first) write(frame, *bundle.segment, bundle.first_key_row, bundle.kv_head, 0, kBundleQueries);
       const Queries queries = gather(frame, bundle, memory + thread * per_thread);
@@ -177,10 +200,11 @@ class Attention : public Operation {
         fold(frame, bundle, chunk, totals, partials);
       }
       finish(frame, bundle, totals);
-    });
+    };
+    frame.pool.run(int(bundles.size()), run_task, bytes_of(bundles));
   }
 
-  void attend_by_chunk(const Frame& frame, const std::vector<Bundle>& bundles) const {
+  void attend_by_chunk(const Frame& frame, const std::vector<Bundle>& bundles, bool write_first) const {
     std::vector<int> first_task{0};
     std::vector<size_t> offsets{query_floats() * frame.pool.size()};
     for (const Bundle& bundle : bundles) {
@@ -191,17 +215,24 @@ class Attention : public Operation {
     const auto partials = [&](size_t index, int chunk) {
       return memory + offsets[index] + chunk * partials_floats(bundles[index].count);
     };
-    frame.pool.run(first_task.back(), [&](int task, int thread) {
+    Arrivals arrivals(bundles.size());
+    const auto run_task = [&](int task, int thread) {
       const size_t index = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
+      const Bundle& bundle = bundles[index];
       const int chunk = task - first_task[index];
-      const Queries queries = gather(frame, bundles[index], memory + thread * query_floats());
-      attend(frame, bundles[index], queries, chunk, partials(index, chunk));
-    });
-    frame.pool.run(int(bundles.size()), [&](int index, int) {
-      for (int chunk = 1; chunk < bundles[index].chunks; ++chunk)
-        fold(frame, bundles[index], chunk, partials(index, 0), partials(index, chunk));
-      finish(frame, bundles[index], partials(index, 0));
-    });
+      if (write_first) {
+        const int start = (bundle.first_chunk + chunk) * kChunkTokens - bundle.first_slot;  // as a row
+        const int first = std::max(0, start);
+        write(frame, *bundle.segment, bundle.first_key_row, bundle.kv_head, first, start + kChunkTokens - first);
+      }
+      const Queries queries = gather(frame, bundle, memory + thread * query_floats());
+      attend(frame, bundle, queries, chunk, partials(index, chunk));
+      if (!arrivals.is_last(index, bundle.chunks)) return;
+      for (int later = 1; later < bundle.chunks; ++later)
+        fold(frame, bundle, later, partials(index, 0), partials(index, later));
+      finish(frame, bundle, partials(index, 0));
+    };
+    frame.pool.run(first_task.back(), run_task, bytes_of(bundles));
   }
 
   KvLayer layer_;

@@ -76,7 +76,11 @@ struct Run {
 class Experts : public Operation {
  public:
   Experts(std::vector<Expert> experts, Routing routing, Gating gating)
-      : experts_(std::move(experts)), routing_(std::move(routing)), gating_(gating) {}
+      : experts_(std::move(experts)), routing_(std::move(routing)), gating_(gating) {
+    for (const Expert& expert : experts_)
+      for (const Projection* projection : {&expert.gate, &expert.up, &expert.down})
+        fewest_channels_ = std::max(fewest_channels_, projection->matrix->format().slice);
+  }
 
   void run(const Frame& frame) const override {
     const Value &x = inputs[0], &logits = inputs[1], &out = results[0];
@@ -101,48 +105,54 @@ class Experts : public Operation {
                       down_x = layout(hidden_floats);
     float *const hidden = take(hidden_floats), *const outputs = take(size_t(pairs) * out.width);
 
-    // Calls body(row, place) for each pair that has a product.
-    const auto for_each_pair = [&](const auto& body) {
-      frame.for_each_row(x, [&](int row) {
-        for (int i = 0; i < active; ++i)
-          if (const int place = places[row * active + i]; place < computed) body(row, place);
-      });
-    };
-    // Calls body(run, strip, first column, columns) for each strip of each run's matrix.
-    const auto for_each_strip = [&](const Matrix& shape, const auto& body) {
-      const int strips = shape.strips(), width = shape.format().strip;
-      frame.pool.run(int(runs.size()) * strips, [&](int task, int) {
-        const int strip = task % strips;
-        body(runs[task / strips], strip, strip * width, std::min(width, shape.channels() - strip * width));
-      });
+    // Calls body(index of the run, slice, its columns, the slices of a run) for each slice of each run's matrix.
+    const auto for_each_slice = [&](const Matrix& shape, size_t expert_bytes, const auto& body) {
+      const int tasks = int(runs.size()) * shape.strips();
+      const int width = std::max(fewest_channels_, slice_width(shape.format(), tasks, frame.pool.active()));
+      const int slices = ceil_div(shape.channels(), width);
+      const auto run_task = [&](int task, int) {
+        const int column = task % slices * width;
+        body(task / slices, Slice{column, width}, std::min(width, shape.channels() - column), slices);
+      };
+      frame.pool.run(int(runs.size()) * slices, run_task, runs.size() * expert_bytes);
     };
 
-    for_each_pair([&](int row, int place) {
-      any.gate.matrix->format().prepare_row(frame.row(x, row), x.width, gate_x, place);
-      if (!alike) any.up.matrix->format().prepare_row(frame.row(x, row), x.width, up_x, place);
+    // A lone row is laid out once, for all of its experts.
+    const bool is_alone = pairs == active;
+    frame.for_each_row(x, [&](int row) {
+      for (int i = 0; i < (is_alone ? 1 : active); ++i) {
+        const int place = is_alone ? 0 : places[row * active + i];
+        if (place >= computed) continue;
+        any.gate.matrix->format().prepare_row(frame.row(x, row), x.width, gate_x, place);
+        if (!alike) any.up.matrix->format().prepare_row(frame.row(x, row), x.width, up_x, place);
+      }
     });
-    for_each_strip(*any.gate.matrix, [&](const Run& run, int strip, int column, int n) {
+    Arrivals arrivals(runs.size());
+    const size_t gated_bytes = any.gate.matrix->bytes() + any.up.matrix->bytes();
+    for_each_slice(*any.gate.matrix, gated_bytes, [&](int index, Slice slice, int n, int slices) {
       alignas(64) float gate[kTaskRows * kMaxStrip], up[kTaskRows * kMaxStrip];
-      const int width = any.gate.matrix->format().strip;
+      const Run& run = runs[index];
+      const int stride = any.gate.matrix->format().strip;
       const auto project = [&](const Projection& projection, const Activations& rows, float* sums) {
-        projection.matrix->multiply(strip, rows, run.first, run.count, sums);
-        if (const float* bias = bias_from(projection, column))
-          frame.kernels.store_strip(sums, run.count, n, bias, nullptr, sums, width);
+        projection.matrix->multiply(slice, rows, is_alone ? 0 : run.first, run.count, sums);
+        if (const float* bias = bias_from(projection, slice.first))
+          frame.kernels.store_strip(sums, run.count, n, bias, nullptr, sums, stride);
       };
       project(experts_[run.expert].gate, gate_x, gate);
       project(experts_[run.expert].up, up_x, up);
       for (int i = 0; i < run.count; ++i)
-        gating_(gate + i * width, up + i * width, n, hidden + size_t(run.first + i) * inner + column);
+        gating_(gate + i * stride, up + i * stride, n, hidden + size_t(run.first + i) * inner + slice.first);
+      if (!arrivals.is_last(index, slices)) return;
+      for (int place = run.first; place < run.first + run.count; ++place)
+        any.down.matrix->format().prepare_row(hidden + size_t(place) * inner, inner, down_x, place);
     });
-    for_each_pair([&](int, int place) {
-      any.down.matrix->format().prepare_row(hidden + size_t(place) * inner, inner, down_x, place);
-    });
-    for_each_strip(*any.down.matrix, [&](const Run& run, int strip, int column, int n) {
+    for_each_slice(*any.down.matrix, any.down.matrix->bytes(), [&](int index, Slice slice, int n, int) {
       alignas(64) float sums[kTaskRows * kMaxStrip];
+      const Run& run = runs[index];
       const Projection& down = experts_[run.expert].down;
-      down.matrix->multiply(strip, down_x, run.first, run.count, sums);
-      frame.kernels.store_strip(sums, run.count, n, bias_from(down, column), nullptr,
-                                outputs + size_t(run.first) * out.width + column, out.width);
+      down.matrix->multiply(slice, down_x, run.first, run.count, sums);
+      frame.kernels.store_strip(sums, run.count, n, bias_from(down, slice.first), nullptr,
+                                outputs + size_t(run.first) * out.width + slice.first, out.width);
     });
     frame.for_each_row(out, [&](int row) {
       float* total = frame.row(out, row);
@@ -172,6 +182,7 @@ class Experts : public Operation {
   std::vector<Expert> experts_;
   Routing routing_;
   Gating gating_;
+  int fewest_channels_ = 0;  // that every one of the formats can multiply
 };
 
 }  // namespace

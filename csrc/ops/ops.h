@@ -12,6 +12,14 @@ namespace forerun::ops {
 // Rows in one task of a product: its sums take at most 32 KiB, and its quantised rows fit in L2 at common widths.
 inline constexpr int kTaskRows = 128;
 
+// The channels of one task. Where strips are too few to keep the threads evenly busy, they are cut.
+// Not otherwise, since a whole strip is read as more streams.
+inline int slice_width(const FormatKernels& format, int tasks, int threads) {
+  int width = format.strip;
+  for (; threads > 1 && tasks < kTasksPerThread * threads && width > format.slice; width /= 2) tasks *= 2;
+  return width;
+}
+
 // The kinds are those of Gating in backends/graph.py.
 Gating gating_named(const Kernels&, std::string_view kind);
 

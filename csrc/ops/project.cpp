@@ -1,4 +1,4 @@
-// Matrix products. A task is one strip of channels over a run of rows; the summed axis is never split.
+// Matrix products. A task is a slice of channels over a run of rows; the summed axis is never split.
 #include <limits>
 
 #include "ops/ops.h"
@@ -6,18 +6,19 @@
 namespace forerun::ops {
 namespace {
 
+constexpr int kFewestRows = 16;  // of a run that is cut for the threads' sake, and the height of the tallest tile
+
 struct Task {
-  int strip;
+  int slice;
   int first_row;
   int rows;
 };
 
-// A narrow matrix has too few strips to keep many threads evenly busy, so its rows are cut shorter,
-// but not so short that reading a strip takes longer than multiplying it.
-int rows_per_task(int rows, int strips, int threads) {
-  constexpr int kTasksPerThread = 4, kFewestRows = 16;
-  const int wanted = std::min(ceil_div(kTasksPerThread * threads, strips), rows / kFewestRows);
-  return ceil_div(rows, std::max(ceil_div(rows, kTaskRows), wanted));
+// A narrow matrix has too few slices to keep many threads evenly busy, so its rows are cut shorter,
+// but not so short that reading a slice takes longer than multiplying it.
+int rows_per_task(int rows, int slices, int threads) {
+  const int wanted = std::min(ceil_div(kTasksPerThread * threads, slices), rows / kFewestRows);
+  return round_up(ceil_div(rows, std::max(ceil_div(rows, kTaskRows), wanted)), kFewestRows);
 }
 
 class Product : public Operation {
@@ -32,14 +33,24 @@ class Product : public Operation {
       const auto known = std::ranges::find(layouts_, prepare);
       layout_of_.push_back(known - layouts_.begin());
       if (known == layouts_.end()) layouts_.push_back(prepare);
+      bytes_ += matrix.bytes();
     }
   }
 
  protected:
+  // The channels of a task, in a product over so many strips.
+  int width_for(const Frame& frame, int strips) const {
+    const int tasks = strips * std::max(1, frame.rows(inputs[0]) / kFewestRows);
+    int width = 0;
+    for (const Projection& projection : projections_)
+      width = std::max(width, slice_width(projection.matrix->format(), tasks, frame.pool.active()));
+    return width;
+  }
+
   // Lays the input out once for each kind of weight, then calls body(task, multiply) for each
-  // task, where multiply(projection, strip, sums) computes the task's rows.
+  // task, where multiply(projection, first channel, sums) computes the task's rows.
   template <class Body>
-  void for_each_task(const Frame& frame, int strips, const Body& body) const {
+  void for_each_task(const Frame& frame, int slices, int width, const Body& body) const {
     const Value& x = inputs[0];
     const int rows = frame.rows(x);
     const size_t layout_bytes = activation_bytes(rows, x.width);
@@ -49,20 +60,21 @@ class Product : public Operation {
       for (size_t i = 0; i < layouts_.size(); ++i) layouts_[i](frame.row(x, row), x.width, layout(i), row);
     });
 
-    const int run_rows = rows_per_task(rows, strips, frame.pool.size());
-    frame.pool.run(ceil_div(rows, run_rows) * strips, [&](int index, int) {
-      const int first_row = index / strips * run_rows;
-      const Task task{index % strips, first_row, std::min(run_rows, rows - first_row)};
-      body(task, [&](size_t projection, int strip, float* sums) {
-        projections_[projection].matrix->multiply(strip, layout(layout_of_[projection]), task.first_row, task.rows,
-                                                  sums);
+    const int run_rows = rows_per_task(rows, slices, frame.pool.active());
+    const auto run_task = [&](int index, int) {
+      const int first_row = index / slices * run_rows;
+      const Task task{index % slices, first_row, std::min(run_rows, rows - first_row)};
+      body(task, [&](size_t projection, int first, float* sums) {
+        projections_[projection].matrix->multiply({first, width}, layout(layout_of_[projection]), task.first_row,
+                                                  task.rows, sums);
       });
-    });
+    };
+    frame.pool.run(ceil_div(rows, run_rows) * slices, run_task, bytes_);
   }
 
-  const float* bias(size_t projection, int strip) const {
+  const float* bias(size_t projection, int column) const {
     const auto& values = projections_[projection].bias;
-    return values.empty() ? nullptr : values.data() + strip * strip_width();
+    return values.empty() ? nullptr : values.data() + column;
   }
 
   int strip_width() const { return projections_[0].matrix->format().strip; }
@@ -72,24 +84,28 @@ class Product : public Operation {
   std::vector<Projection> projections_;
   std::vector<decltype(FormatKernels::prepare_row)> layouts_;
   std::vector<size_t> layout_of_;
+  size_t bytes_ = 0;
 };
 
 struct Project : Product {
   using Product::Product;
 
   void run(const Frame& frame) const override {
-    int strips = 0;
+    int strips = 0, slices = 0;
     for (size_t i = 0; i < results.size(); ++i) strips += strips_of(i);
-    for_each_task(frame, strips, [&](const Task& task, const auto& multiply) {
+    const int width = width_for(frame, strips);
+    const auto slices_of = [&](size_t projection) { return ceil_div(results[projection].width, width); };
+    for (size_t i = 0; i < results.size(); ++i) slices += slices_of(i);
+    for_each_task(frame, slices, width, [&](const Task& task, const auto& multiply) {
       size_t projection = 0;
-      int strip = task.strip;
-      for (; strip >= strips_of(projection); ++projection) strip -= strips_of(projection);
-      alignas(64) float sums[kTaskRows * kMaxStrip];
-      multiply(projection, strip, sums);
+      int slice = task.slice;
+      for (; slice >= slices_of(projection); ++projection) slice -= slices_of(projection);
       const Value& out = results[projection];
-      const int column = strip * strip_width();
+      const int column = slice * width;
+      alignas(64) float sums[kTaskRows * kMaxStrip];
+      multiply(projection, column, sums);
       const float* residual = inputs.size() > 1 ? frame.row(inputs[1], task.first_row) + column : nullptr;
-      frame.kernels.store_strip(sums, task.rows, std::min(strip_width(), out.width - column), bias(projection, strip),
+      frame.kernels.store_strip(sums, task.rows, std::min(width, out.width - column), bias(projection, column),
                                 residual, frame.row(out, task.first_row) + column, out.width);
     });
   }
@@ -103,10 +119,10 @@ struct Logits : Product {
     const std::vector<int> strips = needed_strips(frame);
     if (int(strips.size()) < strips_of(0))
       std::fill(frame.row(out, 0), frame.row(out, frame.rows(out)), -std::numeric_limits<float>::infinity());
-    for_each_task(frame, int(strips.size()), [&](const Task& task, const auto& multiply) {
+    for_each_task(frame, int(strips.size()), strip_width(), [&](const Task& task, const auto& multiply) {
       alignas(64) float sums[kTaskRows * kMaxStrip];
-      multiply(0, strips[task.strip], sums);
-      const int column = strips[task.strip] * strip_width();
+      const int column = strips[task.slice] * strip_width();
+      multiply(0, column, sums);
       frame.kernels.store_strip(sums, task.rows, std::min(strip_width(), out.width - column), nullptr, nullptr,
                                 frame.row(out, task.first_row) + column, out.width);
     });
@@ -148,7 +164,7 @@ class ProjectHeads : public Operation {
         matrix.format().prepare_row(frame.row(x, first_row + row) + head * columns, columns, layout, row);
       for (int strip = 0, width = matrix.format().strip; strip < matrix.strips(); ++strip) {
         alignas(64) float sums[kTaskRows * kMaxStrip];
-        matrix.multiply(strip, layout, 0, layout.rows, sums);
+        matrix.multiply({strip * width, width}, layout, 0, layout.rows, sums);
         frame.kernels.store_strip(sums, layout.rows, std::min(width, channels - strip * width), nullptr, nullptr,
                                   frame.row(out, first_row) + head * channels + strip * width, out.width);
       }
@@ -165,12 +181,13 @@ struct Glu : Product {
 
   void run(const Frame& frame) const override {
     const Value& out = results[0];
-    for_each_task(frame, strips_of(0), [&](const Task& task, const auto& multiply) {
-      const int column = task.strip * strip_width(), n = std::min(strip_width(), out.width - column);
+    const int width = width_for(frame, strips_of(0));
+    for_each_task(frame, ceil_div(out.width, width), width, [&](const Task& task, const auto& multiply) {
+      const int column = task.slice * width, n = std::min(width, out.width - column);
       alignas(64) float sums[2][kTaskRows * kMaxStrip];
       for (size_t i = 0; i < 2; ++i) {
-        multiply(i, task.strip, sums[i]);
-        if (const float* offsets = bias(i, task.strip))
+        multiply(i, column, sums[i]);
+        if (const float* offsets = bias(i, column))
           frame.kernels.store_strip(sums[i], task.rows, n, offsets, nullptr, sums[i], strip_width());
       }
       for (int row = 0; row < task.rows; ++row)

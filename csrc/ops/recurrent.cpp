@@ -114,35 +114,67 @@ class Delta : public Operation {
     const size_t longest = longest_segment(frame);
     const size_t floats = key_dim_ * kStateStrip + longest * row_floats(), tokens = longest + kUndoTokens;
     float* memory = frame.scratch.get<float>(floats * frame.pool.size());
-    std::vector<DeltaToken> descriptions(tokens * frame.pool.size());
-    frame.pool.run(int(frame.segments.size()) * heads_, [&](int task, int thread) {
-      run_head(frame, frame.segments[task / heads_], starts[task / heads_], task % heads_, memory + thread * floats,
-               &descriptions[thread * tokens]);
-    });
+    const auto descriptions = std::make_unique_for_overwrite<DeltaToken[]>(tokens * frame.pool.size());
+    // A head's columns are cut only to occupy idle threads, since each piece prepares the keys again.
+    const int heads = int(frame.segments.size()) * heads_, strips = write_floats_ / kStateStrip;
+    const int width = kStateStrip * ceil_div(strips, ceil_div(frame.pool.active(), heads));
+    const int pieces = ceil_div(value_dim_, width);
+    Arrivals arrivals(heads);
+    const auto run_task = [&](int task, int thread) {
+      const int head = task / pieces, column = task % pieces * width;
+      const Piece piece{frame.segments[head / heads_], starts[head / heads_], head % heads_, column,
+                        std::min(width, value_dim_ - column)};
+      run_piece(frame, piece, memory + thread * floats, &descriptions[thread * tokens],
+                [&] { return arrivals.is_last(head, pieces); });
+    };
+    frame.pool.run(heads * pieces, run_task, sizeof(float) * heads * matrix_floats());
   }
 
  private:
+  // Some columns of one head of one segment.
+  struct Piece {
+    const Segment& segment;
+    int start;  // the segment's first row in the step
+    int head;
+    int column;
+    int columns;
+  };
+
   size_t matrix_floats() const { return size_t(key_dim_) * write_floats_; }
   size_t row_floats() const { return entry_floats_ + round_up(key_dim_, kLanes); }  // an entry and a query
 
-  void run_head(const Frame& frame, const Segment& segment, int start, int head, float* spare,
-                DeltaToken* tokens) const {
+  template <class IsLast>
+  void run_piece(const Frame& frame, const Piece& piece, float* spare, DeltaToken* tokens,
+                 const IsLast& is_last) const {
+    const Segment& segment = piece.segment;
     const int settled = segment.state.settled, settles = segment.state.settles, rows = int(segment.tokens.size());
     if (rows == 0 && settles == settled) return;
-    float* const state = frame.state(segment, offset_) + head * head_floats_;
+    float* const state = frame.state(segment, offset_) + piece.head * head_floats_;
+    float* const strips = state + piece.column * key_dim_;
+    const int padded = round_up(piece.columns, kStateStrip);
     const auto logged = [&](int position) { return state + matrix_floats() + position % kUndoTokens * entry_floats_; };
     const auto fresh = [&](int row) { return spare + key_dim_ * kStateStrip + row * row_floats(); };
-    if (settled == 0) std::fill_n(state, matrix_floats(), 0.f);
+    if (settled == 0) std::fill_n(strips, padded * key_dim_, 0.f);
 
     int count = 0;
     for (int position = settled; position < segment.position; ++position) {
       float* entry = logged(position);
-      tokens[count++] = {entry + write_floats_, entry, entry[write_floats_ + key_dim_], 0, nullptr, nullptr};
+      tokens[count++] = {
+          entry + write_floats_, entry + piece.column, entry[write_floats_ + key_dim_], 0, nullptr, nullptr};
     }
-    for (int row = 0; row < rows; ++row) tokens[count++] = prepare(frame, start + row, head, fresh(row));
-    frame.kernels.delta_rule({state, spare, key_dim_, value_dim_, tokens, count, settles - settled});
-    for (int row = std::max(0, settles - segment.position); row < rows; ++row)
-      std::copy_n(fresh(row), entry_floats_, logged(segment.position + row));
+    for (int row = 0; row < rows; ++row) {
+      DeltaToken& token = tokens[count++] = prepare(frame, piece.start + row, piece.head, fresh(row));
+      token.write += piece.column;
+      token.out += piece.column;
+    }
+    frame.kernels.delta_rule({strips, spare, key_dim_, piece.columns, tokens, count, settles - settled});
+
+    const auto log = [&](int first, int floats) {
+      for (int row = std::max(0, settles - segment.position); row < rows; ++row)
+        std::copy_n(fresh(row) + first, floats, logged(segment.position + row) + first);
+    };
+    log(piece.column, padded);
+    if (is_last()) log(write_floats_, key_dim_ + 1);  // until then, other pieces may be reading the old keys
   }
 
   DeltaToken prepare(const Frame& frame, int row, int head, float* entry) const {

@@ -9,9 +9,6 @@ from pathlib import Path
 
 import psutil
 
-from forerun import _native
-
-_FAST = 0.7  # of the highest capacity: a phone's middle cores reach it, and efficiency cores do not
 # A server or a batch prepares requests on up to 40 threads; the rest are the engine's and the libraries'.
 _HELPER_THREADS = 48
 _USUAL_STACK_BYTES = 8 << 20
@@ -63,21 +60,31 @@ def _listed_cpus(path: Path) -> set[int]:
         return set()
 
 
-def _fast_cores(root: Path) -> int:
-    """0 if unknown. Intel lists its fast CPUs, and Arm gives each a capacity."""
+def numa_nodes(root: Path = Path("/")) -> list[int]:
+    """Those that have CPUs which this process may use, if there are several."""
+    if sys.platform != "linux":
+        return []
+    allowed = os.sched_getaffinity(0)
+    folders = (root / "sys/devices/system/node").glob("node[0-9]*")
+    nodes = sorted(int(node.name.removeprefix("node")) for node in folders if _listed_cpus(node / "cpulist") & allowed)
+    return nodes if len(nodes) > 1 else []
+
+
+def _allowed_cores(root: Path) -> int:
+    """Physical cores of every kind. Of a core's hardware threads, only the first counts."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if sys.platform != "linux":
+        return cores
     cpus = root / "sys/devices/system/cpu"
-    sizes = {cpu: max(_numbers(cpus / f"cpu{cpu}/cpu_capacity"), default=0) for cpu in _listed_cpus(cpus / "online")}
-    highest = max(sizes.values(), default=0)
-    fast = _listed_cpus(root / "sys/devices/cpu_core/cpus") or {cpu for cpu in sizes if sizes[cpu] > _FAST * highest}
-    cores = {min(_listed_cpus(cpus / f"cpu{cpu}/topology/thread_siblings_list"), default=cpu) for cpu in fast}
-    return len(cores) or _native.fast_cores()
+    siblings = {cpu: _listed_cpus(cpus / f"cpu{cpu}/topology/thread_siblings_list") for cpu in os.sched_getaffinity(0)}
+    if all(siblings.values()):
+        return len({min(threads) for threads in siblings.values()})
+    return min(cores, len(siblings))
 
 
 def default_threads(root: Path = Path("/")) -> int:
     """Rounds a quota down: spinning past it freezes the process for the rest of each period."""
-    limits = [_fast_cores(root) or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if sys.platform == "linux":
-        limits.append(len(os.sched_getaffinity(0)))
+    limits = [_allowed_cores(root)]
     if (quota := cpu_quota(root)) is not None:
         limits.append(int(quota))
     return max(1, min(limits))

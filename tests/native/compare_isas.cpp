@@ -82,13 +82,13 @@ std::shared_ptr<Matrix> random_matrix(Arena& arena, const Kernels& kernels, cons
   return matrix;
 }
 
-std::vector<float> run_layer(const Kernels& kernels, const FormatKernels& format, WeightType cache_type) {
+std::vector<float> run_layer(const Kernels& kernels, const FormatKernels& format, WeightType cache_type, int threads) {
   Arena arena;
   std::mt19937 random(1);
   const auto weights = [&](int channels) {
     return ops::Projection{random_matrix(arena, kernels, format, channels, random), {}};
   };
-  Program program(kernels, std::make_shared<ThreadPool>(2));
+  Program program(kernels, std::make_shared<ThreadPool>(threads));
   const Value x = ops::rms_norm(program, ops::embed(program, weights(kTokens).matrix), std::vector(kWidth, 1.f), 1e-6f);
   const auto qkv = ops::project(program, x, {weights(kWidth), weights(64), weights(64)}, {});
   const Value angles = ops::rope_angles(program, std::vector(16, 0.1f), 1);
@@ -116,12 +116,12 @@ std::vector<float> run_layer(const Kernels& kernels, const FormatKernels& format
 
   std::vector<float> results(kTokens * out.width);
   int done = 0;
-  for (int rows : {1, 2, 3, 4, 5, 11, 229, 45}) {
+  for (int rows : {1, 2, 3, 4, 5, 11, 19, 207, 45, 3}) {
     std::vector<int32_t> tokens(rows);
     std::iota(tokens.begin(), tokens.end(), done);
     const PageTable table{done, {3, 1, 4, 0, 2}};
     program.run({{tokens, done, {table, table}, {rows}, {0, std::max(0, done - 2), std::max(0, done + rows - 2)}}}, {},
-                {std::span(results).subspan(done * out.width, rows * out.width)});
+                {std::span(results).subspan(done * out.width, rows * out.width)}, threads);
     done += rows;
   }
   return results;
@@ -132,15 +132,19 @@ std::vector<float> run_layer(const Kernels& kernels, const FormatKernels& format
 int main() {
   const Kernels& scalar = kernels_named("scalar");
   int passed = 0, failed = 0;
-  for (const Kernels* kernels : supported_kernels())
-    for (size_t i = 0; kernels != &scalar && i < kernels->formats.size(); ++i) {
-      const WeightType cache_type = i % 2 ? WeightType::F32 : WeightType::F16;
-      const auto expected = run_layer(scalar, scalar.formats[i], cache_type);
-      const bool equal = run_layer(*kernels, kernels->formats[i], cache_type) == expected && expected.back() != 0;
-      std::printf("%s, weight type %d: %s\n", kernels->name, int(kernels->formats[i].type),
-                  equal ? "equal" : "DIFFERS");
+  for (size_t i = 0; i < scalar.formats->size(); ++i) {
+    const WeightType cache_type = i % 2 ? WeightType::F32 : WeightType::F16;
+    const auto expected = run_layer(scalar, (*scalar.formats)[i], cache_type, 1);
+    for (const Kernels* kernels : supported_kernels()) {
+      if (kernels == &scalar) continue;
+      const FormatKernels& format = (*kernels->formats)[i];
+      bool equal = expected.back() != 0;
+      // Many threads cut strips into slices, and one leaves products tall.
+      for (int threads : {1, 7}) equal &= run_layer(*kernels, format, cache_type, threads) == expected;
+      std::printf("%s, weight type %d: %s\n", kernels->name, int(format.type), equal ? "equal" : "DIFFERS");
       ++(equal ? passed : failed);
     }
+  }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed > 0 || passed == 0;
 }

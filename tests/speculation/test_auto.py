@@ -11,13 +11,17 @@ import pytest
 import forerun
 from forerun.runner.runner import Runner
 from forerun.speculation.acceptance import AcceptanceModel
+from forerun.speculation.auto import Auto
 from forerun.speculation.costs import PassCosts
 from forerun.speculation.model_drafter import Round
+from forerun.speculation.payoff import Payoff
 from forerun.speculation.protocol import Verification
 from forerun.speculation.recycling import Recycling
 from forerun.speculation.text_sources import TextSources
+from support.drafting import FEW_TOKENS
 from support.tiny import random_ids
 
+pytestmark = pytest.mark.payoff
 LLM = functools.partial(forerun.LLM, cache_ram=0)  # each prompt is sent twice
 # No token comes twice, so only a model can guess this text.
 UNGUESSABLE = {"max_tokens": 300, "presence_penalty": 100, "ignore_eos": True}
@@ -25,7 +29,7 @@ REPETITIVE = {"max_tokens": 300, "logit_bias": {5: 99}}
 
 
 class Machine:
-    def __init__(self, monkeypatch, llm, row_cost, free_rows=1, draft_cost=0.1):
+    def __init__(self, monkeypatch, llm, row_cost, free_rows=1, draft_cost=0.1, planning=0.0):
         self.llm, self.now, self.draft_rows, forward = llm, 0.0, 0, Runner.forward
         noise = random.Random(0)
 
@@ -37,6 +41,12 @@ class Machine:
                 self.draft_rows += rows * (not is_target)
             return forward(runner, chunks)
 
+        def timed_plan(auto, requests):
+            self.now += planning * len(requests)
+            return plan(auto, requests)
+
+        plan = Auto._plan
+        monkeypatch.setattr(Auto, "_plan", timed_plan)
         monkeypatch.setattr(Runner, "forward", timed)
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
 
@@ -118,6 +128,32 @@ def test_a_long_prompt_is_not_read_for_a_short_reply(tiny, monkeypatch):
     assert machine.draft_rows == 0
     machine.speed_up([random_ids(700, 1)], max_tokens=300, ignore_eos=True)
     assert machine.draft_rows > 700
+
+
+@pytest.mark.parametrize("planning", [0.1, 0.5, 2])
+@pytest.mark.parametrize("sequences", [1, 4])
+def test_a_planner_that_costs_more_than_it_brings_steps_aside(tiny, monkeypatch, planning, sequences):
+    machine = Machine(monkeypatch, LLM(tiny()), row_cost=0.05, planning=planning)
+    prompts = [random_ids(5, seed) for seed in range(sequences)]
+    machine.speed_up(prompts, **UNGUESSABLE)
+    assert machine.speed_up(prompts, temperature=9, seed=1, **UNGUESSABLE) > 0.9
+
+
+def test_a_slow_planner_comes_back_for_text_that_pays(tiny, monkeypatch):
+    machine = Machine(monkeypatch, LLM(tiny()), row_cost=0.02, planning=0.2)
+    machine.speed_up([[1]], **UNGUESSABLE)
+    assert machine.speed_up([[1]], **REPETITIVE) > 2
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3_5"])
+def test_stepping_aside_and_back_changes_no_token(tiny, monkeypatch, variant):
+    llm, rng = LLM(tiny(variant, 1)), random.Random(0)
+    prompts, options = [random_ids(30, seed) for seed in range(3)], {"max_tokens": 80, "seed": 1, **FEW_TOKENS}
+    expected = llm.generate_batch(prompts, spec_type="none", **options)
+    monkeypatch.setattr(Payoff, "sits_out", lambda _: rng.random() < 0.3)
+    replies = llm.generate_batch(prompts, **options)
+    assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in expected]
+    assert sum(reply.timings.draft_n for reply in replies) > 0
 
 
 def test_drafts_shrink_as_the_batch_fills(tiny, monkeypatch):

@@ -85,6 +85,7 @@ def test_a_hybrid_model_can_draft_for_another_and_loses_nothing_when_rejected(ti
 def test_a_trimmed_vocabulary_has_the_first_tokens_the_special_ones_and_the_texts(tiny, monkeypatch):
     llm, rows, sample = LLM(tiny("qwen3_5", 1, vocab_size=4000), use_mtp=True), [], Sampler.sample
     prompt = [1, 2, 3000, 3]
+    monkeypatch.setattr(Sampler, "draw", lambda *_: None)
     monkeypatch.setattr(Sampler, "sample", lambda *call: rows.append(call[1].copy()) or sample(*call))
     llm.generate(prompt, max_tokens=3, logit_bias={7: 99})
     monkeypatch.setattr(shortlist, "common_tokens", lambda vocab_size: 100)

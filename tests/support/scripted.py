@@ -33,7 +33,8 @@ def scripted(read_script):
                 bonus[token] = 100 * len(text) * sampler.script.startswith(text, len(written))
         return sample(sampler, logits + bonus, tokens)
 
-    return mock.patch.object(Generation, "_new_sampler", with_tokenizer), mock.patch.object(Sampler, "sample", steered)
+    steering = mock.patch.multiple(Sampler, sample=steered, draw=lambda *_: None)
+    return mock.patch.object(Generation, "_new_sampler", with_tokenizer), steering
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Hands a network's operations over once; native code then replays them in one call for each step."""
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -13,11 +14,15 @@ from forerun.backends.graph import Activation, DeltaRule, Expert, Gating, Linear
 from forerun.backends.ops import Network, Segment
 from forerun.backends.packed import PackedCopies
 from forerun.backends.packer import Packer
+from forerun.backends.thread_tuner import ThreadTuner, ladder
 from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import Floats, WeightType
 from forerun.errors import ArgumentError
+from forerun.system import default_threads
 
 _NO_FLOATS: Floats = np.empty(0, np.float32)
+# Memory binds a pass of few rows, such as a draft, and arithmetic a long one, which takes every thread.
+_FEW_ROWS, _MANY_ROWS = 8, 64
 
 
 def instruction_set() -> str:
@@ -196,9 +201,14 @@ class CpuProgram:
         widths: Mapping[str, int],
         kv_layers: Sequence[tuple[int, int]],
         file_table: FileTable | None,
+        pool: _native.ThreadPool,
+        thread_counts: list[int],
     ) -> None:
         self._program, self._widths, self._kv_layers = program, widths, kv_layers
         self._file_table = file_table
+        self.pool: _native.ThreadPool | None = pool
+        self._all_threads = thread_counts[0]
+        self._tuners = (ThreadTuner(thread_counts), ThreadTuner(thread_counts))  # for few rows, and for more
 
     def read_rows(self, layer: int, pages: Sequence[int], slots: NDArray[np.int32]) -> Floats:
         rows = np.empty((*slots.shape, self._kv_layers[layer][1]), np.float32)
@@ -256,7 +266,15 @@ class CpuProgram:
         features = [segment.features for segment in segments if segment.features is not None]
         if self._file_table:
             features.append(self._file_table.rows(segments))
-        self._program.run(described, np.concatenate(features) if features else _NO_FLOATS, list(outputs.values()))
+        arguments = (described, np.concatenate(features) if features else _NO_FLOATS, list(outputs.values()))
+        rows = sum(len(segment.tokens) for segment in segments)
+        if rows > _MANY_ROWS:
+            self._program.run(*arguments, self._all_threads)
+        else:
+            tuner, key = self._tuners[rows > _FEW_ROWS], (rows, *map(len, outputs.values()))
+            started = time.perf_counter()
+            self._program.run(*arguments, tuner.threads(key))
+            tuner.record(key, time.perf_counter() - started)
         return outputs
 
 
@@ -291,6 +309,6 @@ class CpuBackend:
             program.add_output(values[name])
         program.finish(pages, states)
         self.packer.finish(self.packed_copies)
-        return CpuProgram(
-            program, {name: values[name].width for name in network.outputs}, ops.kv_layers, ops.file_table
-        )
+        widths = {name: values[name].width for name in network.outputs}
+        counts = ladder(self._threads, default_threads())
+        return CpuProgram(program, widths, ops.kv_layers, ops.file_table, self._pool, counts)

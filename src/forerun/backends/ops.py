@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
+from forerun._native import ThreadPool
 from forerun.backends.graph import Activation, DeltaRule, Expert, Gating, Linear, Routing, SelectiveScan
 from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import Floats
@@ -155,6 +156,8 @@ class Network(Protocol):
 
 class Program(Protocol):
     """A network with its weights loaded and its KV pages and recurrent states allocated."""
+
+    pool: ThreadPool | None  # the threads that it computes on, which can sample between its passes
 
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         """Writes the segments' KV slots. Each output has its wanted rows, segment after segment."""

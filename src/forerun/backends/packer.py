@@ -7,6 +7,7 @@ from forerun._native import Arena, Matrix
 from forerun.backends.packed import PackedCopies
 from forerun.checkpoint.grids import grid_of
 from forerun.checkpoint.tensor import Tensor
+from forerun.system import numa_nodes
 
 _MOST_THREADS = 8  # more would only hold more slabs
 
@@ -17,7 +18,7 @@ class Packer:
     def __init__(self, isa: str, threads: int) -> None:
         self._isa = isa
         self._threads = min(threads, _MOST_THREADS)
-        self._arena = Arena()
+        self._arena = Arena(numa_nodes())
         self._packed: dict[Tensor, Matrix] = {}
         self._started: dict[Tensor, Matrix] = {}
         self._waiting: dict[Tensor, Matrix] = {}  # these have no memory yet
@@ -65,7 +66,7 @@ class Packer:
         self._waiting.clear()
         self._started.clear()
         if not self._packed:
-            self._arena = Arena()  # it would keep its last region
+            self._arena = Arena(numa_nodes())  # it would keep its last region
 
     def _map(self, copies: PackedCopies) -> None:
         matrices = self._take_waiting()

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from forerun.backends.ops import UNDO_TOKENS
 from forerun.cache.boundaries import Text
@@ -15,7 +16,7 @@ from forerun.options.params import CallParams
 from forerun.replies.sections import Section
 from forerun.replies.shape import Shape
 from forerun.sampling.guided import GuidedSampler
-from forerun.sampling.sampler import Sampler, log_probabilities
+from forerun.sampling.sampler import Draw, Sampler, log_probabilities
 from forerun.speculation.chain import Chain
 from forerun.speculation.protocol import DraftRequest
 
@@ -130,6 +131,9 @@ class Generation(Request):
     def wanted_rows(self, fed: int) -> int:
         return int(self.cache.length + fed == self.length)
 
+    def draw(self, rows: Floats, draft: Sequence[int]) -> Draw | None:
+        return self._sampler.draw(rows, self.tokens, draft) if len(rows) else None
+
     def commit(self, fed: int, draft: Sequence[int], logits: Floats, seconds: float) -> None:
         self._evicted = max(self._evicted, self.cache.evicted)
         if self.pieces:
@@ -142,8 +146,11 @@ class Generation(Request):
             return
         # Row i is valid if the first i drafted tokens are the ones that sampling gives anyway.
         self._drafted += len(draft)
-        for row, guess in zip(logits, [*draft, None], strict=True):
-            token = self._closing[0] if self._closing else self._sampler.sample(row, self.tokens)
+        for row, guess, token in zip_longest(logits, draft, self.drawn):
+            if self._closing:
+                token = self._closing[0]
+            elif token is None:
+                token = self._sampler.sample(row, self.tokens)
             self._accepted += token == guess
             self.from_draft.append(token == guess)
             self._emit(token, row)

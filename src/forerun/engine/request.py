@@ -11,6 +11,7 @@ from forerun.cache.manager import SequenceCache
 from forerun.cache.scope import Scope
 from forerun.checkpoint.types import Floats
 from forerun.errors import ForerunError
+from forerun.sampling.sampler import Draw
 from forerun.speculation.chain import Chain
 from forerun.speculation.protocol import DraftRequest
 
@@ -25,6 +26,7 @@ class Request(ABC):
     output = "logits"  # the one that it reads
     features: Callable[[], Floats] | None = None  # gives an encoder's input, a row for each token
     cached = False  # whether it uses the prompt cache, and shares prefixes with other running requests
+    drawn: Sequence[int] = ()  # the tokens of its draw, for commit()
     resumes_at_end = True  # whether a later prompt is likely to go on from its last token
 
     def __init__(self, prompt: Sequence[int], cache: SequenceCache) -> None:
@@ -90,6 +92,10 @@ class Request(ABC):
     @abstractmethod
     def wanted_rows(self, fed: int) -> int:
         """How many of the next `fed` tokens, counted from their end, need its output."""
+
+    def draw(self, rows: Floats, draft: Sequence[int]) -> Draw | None:
+        """What to sample for it before commit(), if anything."""
+        return None
 
     @abstractmethod
     def commit(self, fed: int, draft: Sequence[int], rows: Floats, seconds: float, /) -> None:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from forerun import _native
 from forerun.backends.ops import UNDO_TOKENS
 from forerun.checkpoint.types import Floats
 from forerun.engine.admission import Admission
@@ -25,6 +26,7 @@ _log = logging.getLogger("forerun")
 class _Draft(NamedTuple):
     tokens: list[int]
     author: Drafter | None
+    chain: Chain | None  # if it takes part in this step
 
 
 class _RaisedWarningError(InternalError, ForerunWarning):
@@ -45,12 +47,13 @@ class Stepper:
             began = time.perf_counter()
             work = self._schedule(placed, leaders)
             drafts = self._draft(work)
-            chunks = [self._chunk(request, count, drafts[request].tokens) for request, count in work]
+            chunks = [self._chunk(request, count, drafts[request]) for request, count in work]
             outputs = self._forward(chunks)
+            self._sample(drafts, outputs)
             for (request, count), chunk, rows in zip(work, chunks, outputs, strict=True):
                 start, draft = request.cache.length, drafts[request]
                 try:
-                    request.commit(count, draft.tokens, rows[request.output], time.perf_counter() - began)  # samples
+                    request.commit(count, draft.tokens, rows[request.output], time.perf_counter() - began)
                 except ForerunError as error:
                     request.error = error
                     continue
@@ -66,13 +69,13 @@ class Stepper:
                 self._hand_to_prompt_cache(request)
                 self._free(request)
 
-    def _chunk(self, request: Request, count: int, draft: Sequence[int]) -> Chunk:
+    def _chunk(self, request: Request, count: int, draft: _Draft) -> Chunk:
         cache = request.cache
         end = cache.length + count
-        tokens = [*request.tokens[cache.length : end], *draft]
-        wanted = dict.fromkeys(request.speculation.reads if request.speculation else (), len(tokens))
-        wanted[request.output] = request.wanted_rows(count) + len(draft)
-        undo = len(draft) + max(0, self.model.lookahead - 1)
+        tokens = [*request.tokens[cache.length : end], *draft.tokens]
+        wanted = dict.fromkeys(draft.chain.reads if draft.chain else (), len(tokens))
+        wanted[request.output] = request.wanted_rows(count) + len(draft.tokens)
+        undo = len(draft.tokens) + max(0, self.model.lookahead - 1)
         if end in request.snapshot_positions or end == request.fork_position:
             undo = max(undo, UNDO_TOKENS)  # a copy can resume at any token that its state can take back
         return Chunk(cache, tokens, wanted, undo, request.features() if request.features else None)
@@ -84,6 +87,16 @@ class Stepper:
         else:
             self.costs.interrupt()
         return results
+
+    def _sample(self, drafts: Mapping[Request, _Draft], outputs: Sequence[Mapping[str, Floats]]) -> None:
+        """All rows in one native call, which shares the sequences among the threads."""
+        draws = {}
+        for (request, draft), rows in zip(drafts.items(), outputs, strict=True):
+            if draw := request.draw(rows[request.output], draft.tokens):
+                draws[request] = draw
+        drawn = _native.sample_all(list(draws.values()), self.model.backbone.program.pool)
+        for request, tokens in zip(draws, drawn, strict=True):
+            request.drawn = tokens
 
     def _schedule(self, placed: Sequence[Request], leaders: int) -> list[tuple[Request, int]]:
         if not self.model.spec.network.is_causal:
@@ -112,22 +125,24 @@ class Stepper:
         """One call for each chain of drafters. Reserves the slots of the drafts that it returns."""
         asked: defaultdict[Chain, dict[Request, DraftRequest]] = defaultdict(dict)
         batch = (len(work), sum(count for _, count in work))
-        drafts = {request: _Draft([], None) for request, _ in work}
+        drafts = {}
         for request, _ in work:
-            if request.speculation and (question := request.draft_request(self.model.backbone.max_undo, batch)):
-                asked[request.speculation][request] = question
+            chain = request.speculation if request.speculation and not request.speculation.sits_out() else None
+            drafts[request] = _Draft([], None, chain)
+            if chain and (question := request.draft_request(self.model.backbone.max_undo, batch)):
+                asked[chain][request] = question
         for chain, questions in asked.items():
             for request, (draft, author) in zip(questions, chain.draft(list(questions.values())), strict=True):
                 room = request.cache.reach(request.length + len(draft)) - request.length
                 if len(draft := draft[:room]) >= chain.n_min:
                     request.cache.reserve(request.length + len(draft))
-                    drafts[request] = _Draft(draft, author)
+                    drafts[request] = _Draft(draft, author, chain)
         return drafts
 
     def _tell_drafters(
         self, request: Request, start: int, chunk: Chunk, draft: _Draft, rows: Mapping[str, Floats]
     ) -> None:
-        if request.speculation:
+        if draft.chain:
             verification = Verification(
                 key=request,
                 tokens=request.tokens,
@@ -139,7 +154,7 @@ class Stepper:
                 prompt_length=request.prompt_length,
                 scope=request.scope,
             )
-            request.speculation.observe(verification, draft.author)
+            draft.chain.observe(verification, draft.author)
 
     def _remember(self, request: Request) -> None:
         if request.cached:

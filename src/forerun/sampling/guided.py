@@ -55,6 +55,9 @@ class GuidedSampler(Sampler):
     def sample(self, logits: Floats, tokens: "array[int]") -> int:
         return super().sample(self._masked(logits, tokens), tokens)
 
+    def draw(self, logits: Floats, tokens: "array[int]", draft: Sequence[int]) -> None:
+        return None  # a row's mask follows from the tokens before it
+
     def sureness(self, logits: Floats, tokens: "array[int]", drawn: int) -> float:
         return super().sureness(self._masked(logits, tokens), tokens, drawn)
 

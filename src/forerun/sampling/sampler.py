@@ -4,6 +4,7 @@ import math
 import secrets
 from array import array
 from collections.abc import Collection, Sequence
+from typing import TypeAlias
 
 from forerun import _native
 from forerun.checkpoint.types import Floats
@@ -12,6 +13,9 @@ from forerun.options.params import SamplingParams
 
 _COLDEST = 1e-6  # below this the scaled logits overflow, and the draw is the argmax anyway
 _RIVALS = 10
+
+# One sequence's rows of a pass, as _native.sample_all takes them.
+Draw: TypeAlias = tuple[_native.Sampler, Floats, "array[int]", int, Sequence[int]]
 
 
 class Sampler:
@@ -45,6 +49,10 @@ class Sampler:
             raise ModelError(
                 "No token has a finite logit: the weights are damaged, or logit_bias rules out every token."
             ) from None
+
+    def draw(self, logits: Floats, tokens: "array[int]", draft: Sequence[int]) -> Draw | None:
+        """For sampling these rows with those of other sequences. None if they must be sampled one by one."""
+        return self._native, logits, tokens, self._prompt_length, draft
 
     def sureness(self, logits: Floats, tokens: "array[int]", drawn: int) -> float:
         """Roughly, the chance that logits near these give the same draw: its lead once the noise is in."""

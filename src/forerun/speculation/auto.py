@@ -17,6 +17,7 @@ from forerun.speculation.acceptance import NO_TOKEN, AcceptanceModel, Guess, Gue
 from forerun.speculation.costs import PassCosts
 from forerun.speculation.drafter_stats import DrafterStats
 from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
+from forerun.speculation.payoff import Payoff
 from forerun.speculation.protocol import Drafter, DraftRequest, Verification
 from forerun.speculation.text_sources import TextSources
 
@@ -47,6 +48,17 @@ class _Plan(Round):
         return len(self.proposals) < self.request.n_min
 
 
+@dataclass
+class _Account:
+    """Of one step, until the next settles it."""
+
+    rounds: int = 0  # sequences that it planned for
+    token_time: float = 1.0  # of plain decoding in that batch
+    draft_time: float = 0.0  # of the drafted rows and of draft steps
+    accepted: int = 0
+    seconds: float = 0.0  # in the planner itself, and not in a model
+
+
 class Auto(Drafter):
     default_length = 32  # only a cap, since the price ends a draft; it must stay under SHORT_BACKLOG
 
@@ -62,8 +74,41 @@ class Auto(Drafter):
         self._plans: dict[Hashable, _Plan] = {}
         self._step_time = 0.0  # spent on draft steps in this round
         self._rounds = 0  # that had something to send
+        self._account = _Account()
+        self.payoff = Payoff()
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        started = time.perf_counter()
+        self._settle()
+        drafts = self._plan(requests)
+        batch, account = requests[0], self._account
+        account.rounds = sum(request.limit > 0 for request in requests)
+        account.token_time = self._costs(batch.batch_sequences) / batch.batch_sequences
+        account.draft_time = self._draft_time(batch, sum(map(len, drafts)))
+        account.seconds += time.perf_counter() - started
+        return drafts
+
+    def observe(self, verification: Verification) -> None:
+        started = time.perf_counter()
+        self._sources.observe(verification)
+        for model in self._stats:
+            model.observe(verification)
+        self._account.accepted += verification.accepted
+        self._account.seconds += time.perf_counter() - started
+
+    def release(self, key: Hashable) -> None:
+        self._plans.pop(key, None)
+        self._sources.release(key)
+        for model in self._stats:
+            model.release(key)
+
+    def _settle(self) -> None:
+        account, self._account = self._account, _Account()
+        if account.rounds and self._costs.unit_seconds:
+            saved = account.accepted - account.draft_time / account.token_time
+            self.payoff.record(account.rounds, saved, account.seconds / self._costs.unit_seconds / account.token_time)
+
+    def _plan(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         plans = [_Plan(request, request.tokens[:], trimmed=True) for request in requests]
         drafting = [plan for plan in plans if plan.request.limit]
         batch = requests[0]
@@ -91,21 +136,13 @@ class Auto(Drafter):
         lengths = self._choose_lengths(drafting, batch)
         return [plan.draft[: lengths[plan]] for plan in plans]
 
-    def observe(self, verification: Verification) -> None:
-        self._sources.observe(verification)
-        for model in self._stats:
-            model.observe(verification)
-
-    def release(self, key: Hashable) -> None:
-        self._plans.pop(key, None)
-        self._sources.release(key)
-        for model in self._stats:
-            model.release(key)
+    def _draft_time(self, batch: DraftRequest, drafted: int) -> float:
+        return self._costs(batch.batch_rows + drafted) - self._costs(batch.batch_rows) + self._step_time
 
     def _rate(self, batch: DraftRequest, drafted: int, accepted: float) -> float:
         """Tokens for each unit of time in this round. The time of reading prompts is left out."""
-        draft_time = self._costs(batch.batch_rows + drafted) - self._costs(batch.batch_rows) + self._step_time
-        return (batch.batch_sequences + accepted) / (self._costs(batch.batch_sequences) + draft_time)
+        round_time = self._costs(batch.batch_sequences) + self._draft_time(batch, drafted)
+        return (batch.batch_sequences + accepted) / round_time
 
     def _row_cost(self, rows: int) -> float:
         """Of one more row, alone or with a few others if that is cheaper."""
@@ -187,17 +224,21 @@ class Auto(Drafter):
                 plan.model = None
                 if logits is not None:  # the step was paid for, and brought nothing
                     stats.record_outcome(proposal.free.chance, 0)
+        seconds = time.perf_counter() - started
+        self._account.seconds -= seconds
         if self._costs.unit_seconds and any(logits is not None for logits in rows):
-            stats.record_step((time.perf_counter() - started) / self._costs.unit_seconds)
+            stats.record_step(seconds / self._costs.unit_seconds)
             self._step_time += stats.step_cost
 
     def _catch_up(self, model: ModelDrafter, plans: Sequence[_Plan]) -> None:
         backlog = sum(model.backlog(plan.request) for plan in plans)
         started = time.perf_counter()
         model.finish(plans)
+        seconds = time.perf_counter() - started
+        self._account.seconds -= seconds
         rows = backlog - sum(model.backlog(plan.request) for plan in plans)
         if rows > SHORT_BACKLOG and self._costs.unit_seconds:
-            self._stats[model].record_prefill((time.perf_counter() - started) / self._costs.unit_seconds, rows)
+            self._stats[model].record_prefill(seconds / self._costs.unit_seconds, rows)
 
     def _choose_lengths(self, plans: Sequence[_Plan], batch: DraftRequest) -> Counter[_Plan]:
         """How many tokens of each plan to send: the likeliest ones, as many as give the highest rate."""

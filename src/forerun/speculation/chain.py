@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from forerun.checks import is_whole
 from forerun.errors import ArgumentError, ForerunWarning
+from forerun.speculation.payoff import Payoff
 from forerun.speculation.protocol import Drafter, DraftRequest, Verification
 
 _STATES = ("hidden", "hidden_pre_norm")
@@ -18,10 +19,15 @@ class Chain:
     links: tuple[tuple[Drafter, int], ...]  # each with its longest draft
     n_min: int
     name: str = field(compare=False)
+    payoff: Payoff | None = None  # of auto, if that is its only drafter
 
     @property
     def reads(self) -> set[str]:
         return {name for drafter, _ in self.links for name in drafter.reads}
+
+    def sits_out(self) -> bool:
+        """Is asked once in each step of a sequence. If so, the chain is neither asked nor told of that step."""
+        return self.payoff is not None and self.payoff.sits_out()
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[tuple[list[int], Drafter | None]]:
         """Each draft with its author. Drafters that are not needed are still asked, for nothing, to keep up."""

@@ -94,7 +94,10 @@ class Drafters:
             raise _too_short(params.spec_n_min, longest)
         if guided and not any(isinstance(drafter, Auto) for drafter, _ in links):  # which weighs them itself
             links.append((FORCED, FORCED.default_length if n_max is None else n_max))
-        return Chain(tuple(links), params.spec_n_min, ", ".join(names))
+        first = links[0][0]  # auto comes last, so if it is first it is alone
+        return Chain(
+            tuple(links), params.spec_n_min, ", ".join(names), first.payoff if isinstance(first, Auto) else None
+        )
 
     def apart(self) -> "Drafters":
         """The same, but that nothing which these learn reaches those."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from forerun._native import ThreadPool
 from forerun.backends.ops import Network, Segment
 from forerun.backends.pytorch.layout import slots_of
 from forerun.backends.pytorch.slabs import Slabs
@@ -39,6 +40,8 @@ def within_memory(device: torch.device, advice: str = "Lower ctx_size (-c) or ba
 
 
 class TorchProgram:
+    pool: ThreadPool | None = None
+
     def __init__(self, network: Network, weights: DeviceWeights, memory: Memory) -> None:
         self._network, self._weights, self._memory, self.device = network, weights, memory, weights.device
         guarded = within_memory(self.device)
