@@ -9,17 +9,29 @@
 
 namespace forerun::FORERUN_ISA {
 
-// As ldtilecfg reads it.
-struct alignas(64) TileShapes {
-  uint8_t palette = 1;
-  uint8_t reserved[15] = {};
-  uint16_t row_bytes[16] = {};
-  uint8_t rows[16] = {};
-};
+inline constexpr int kTiles = 8, kTileRows = 16, kTileRowBytes = 64;
 
 #ifndef FORERUN_EMULATE
 
-inline void configure_tiles(const TileShapes& shapes) { asm volatile("ldtilecfg %0" : : "m"(shapes)); }
+// Makes every tile as large as it can be.
+inline void configure_tiles() {
+  struct Shapes {
+    uint8_t palette = 1;
+    uint8_t reserved[15] = {};
+    uint16_t row_bytes[16] = {};
+    uint8_t rows[16] = {};
+  };
+  static constexpr Shapes kShapes = [] {
+    Shapes shapes;
+    for (int tile = 0; tile < kTiles; ++tile) {
+      shapes.rows[tile] = kTileRows;
+      shapes.row_bytes[tile] = kTileRowBytes;
+    }
+    return shapes;
+  }();
+  asm volatile("ldtilecfg %0" : : "m"(kShapes));
+}
+
 inline void release_tiles() { asm volatile("tilerelease"); }
 
 template <int Tile>
@@ -49,11 +61,10 @@ void add_tile_product() {
 
 #else  // The same in plain C++, so that the kernels can be tested on any CPU with AVX2.
 
-static thread_local TileShapes tile_shapes;
-static thread_local uint8_t tiles[8][16][64];
+static thread_local uint8_t tiles[kTiles][kTileRows][kTileRowBytes];
 
-inline void configure_tiles(const TileShapes& shapes) { tile_shapes = shapes; }
-inline void release_tiles() { tile_shapes = {}; }
+inline void configure_tiles() {}
+inline void release_tiles() {}
 
 template <int Tile>
 void zero_tile() {
@@ -62,22 +73,22 @@ void zero_tile() {
 
 template <int Tile>
 void load_tile(const void* first, size_t stride) {
-  for (int row = 0; row < tile_shapes.rows[Tile]; ++row)
-    std::memcpy(tiles[Tile][row], (const uint8_t*)first + row * stride, tile_shapes.row_bytes[Tile]);
+  for (int row = 0; row < kTileRows; ++row)
+    std::memcpy(tiles[Tile][row], (const uint8_t*)first + row * stride, kTileRowBytes);
 }
 
 template <int Tile>
 void store_tile(void* first, size_t stride) {
-  for (int row = 0; row < tile_shapes.rows[Tile]; ++row)
-    std::memcpy((uint8_t*)first + row * stride, tiles[Tile][row], tile_shapes.row_bytes[Tile]);
+  for (int row = 0; row < kTileRows; ++row)
+    std::memcpy((uint8_t*)first + row * stride, tiles[Tile][row], kTileRowBytes);
 }
 
 template <int Sums, int Rows, int Weights, bool SignedWeights>
 [[gnu::noinline]] void add_tile_product() {
-  for (int row = 0; row < tile_shapes.rows[Sums]; ++row) {
+  for (int row = 0; row < kTileRows; ++row) {
     int32_t sums[16];
     std::memcpy(sums, tiles[Sums][row], sizeof sums);
-    for (int k = 0; k < tile_shapes.row_bytes[Rows]; ++k)
+    for (int k = 0; k < kTileRowBytes; ++k)
       for (int lane = 0; lane < 16; ++lane) {
         const uint8_t weight = tiles[Weights][k / 4][4 * lane + k % 4];
         sums[lane] += int8_t(tiles[Rows][row][k]) * (SignedWeights ? int8_t(weight) : weight);

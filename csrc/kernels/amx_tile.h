@@ -9,27 +9,19 @@
 
 namespace forerun::FORERUN_ISA {
 
-inline constexpr int kTileRows = 16;
 inline constexpr int kTallTileRows = 2 * kTileRows;
 
+// A flat format would send each block's sums back, and was measured no faster than with VNNI.
 template <class Format>
-inline constexpr int kTallFromRows = NestedFormat<Format> ? 16 : 16;
+concept TallFormat = NestedFormat<Format>;
 
-// Tiles 0 to 3 hold sums, 4 and 5 rows, and 6 and 7 weights. A flat format's block fills only half of a row.
-template <bool Nested>
+// Minimums add work for the vector units, so more rows must share the folding.
+template <class Format>
+inline constexpr int kTallFromRows = Format::kHasMinimum ? 48 : 32;
+
+// Tiles 0 to 3 hold sums, 4 and 5 rows, and 6 and 7 weights.
 struct TallUnit {
-  TallUnit() {
-    static constexpr TileShapes kShapes = [] {
-      constexpr int depth = Nested ? kLineBytes : kBlock;
-      TileShapes shapes;
-      for (int tile = 0; tile < 8; ++tile) {
-        shapes.rows[tile] = tile < 6 ? kTileRows : depth / 4;
-        shapes.row_bytes[tile] = tile == 4 || tile == 5 ? depth : kLineBytes;
-      }
-      return shapes;
-    }();
-    configure_tiles(kShapes);
-  }
+  TallUnit() { configure_tiles(); }
   ~TallUnit() { release_tiles(); }
 };
 
@@ -39,20 +31,6 @@ struct TallStep {
   int rows = 0;
   int panel = 0;
 };
-
-// Calls body(step, the step before) for each step, and once more with an empty one.
-template <int Rows, class Body>
-void for_each_step(int rows, int panels, const NextSpan& next, const Body& body) {
-  TallStep before;
-  for (int row = 0; row < rows; row += Rows)
-    for (int panel = 0; panel < panels; ++panel) {
-      if (row % kTallTileRows == 0) next.request(row / kTallTileRows, panel);
-      const TallStep step{row, least(Rows, rows - row), panel};
-      body(step, before);
-      before = step;
-    }
-  body(TallStep{}, before);
-}
 
 // A nested format's weights times their groups' factors, which take 16 bits. So a whole span is one sum.
 struct FoldedPanel {
@@ -85,16 +63,13 @@ template <NestedFormat Format>
   constexpr int kParts = kSpan / kLineBytes, kRowsPerPart = kTallTileRows / kParts;
   const IntegerProduct product = given;
   const auto* x = (const ActivationSpan*)product.x;
-  alignas(kLineBytes) FoldedPanel folded[kStripPanels];
+  alignas(kLineBytes) FoldedPanel folded;
   alignas(kLineBytes) uint8_t lows[kTallTileRows][kLineBytes], highs[kTallTileRows][kLineBytes];
-  for (int p = 0; p < product.panels; ++p)
-    folded[p].fold<Format>(product.weights + p * product.panel_stride, product.scales[p]);
-
   const auto multiply = [&](const TallStep& step, int part) {
     load_tile<4>(x[step.row].codes + part * kLineBytes, sizeof *x);
-    load_tile<6>(folded[step.panel].low[part * kTileRows], kLineBytes);
+    load_tile<6>(folded.low[part * kTileRows], kLineBytes);
     add_tile_product<0, 4, 6, false>();
-    load_tile<7>(folded[step.panel].high[part * kTileRows], kLineBytes);
+    load_tile<7>(folded.high[part * kTileRows], kLineBytes);
     add_tile_product<1, 4, 7, true>();
     if (step.rows <= kTileRows) return;
     load_tile<5>(x[step.row + kTileRows].codes + part * kLineBytes, sizeof *x);
@@ -102,60 +77,39 @@ template <NestedFormat Format>
     add_tile_product<3, 5, 7, true>();
   };
   const auto finish = [&](const TallStep& step, int part) {
-    const SpanScales& scales = product.scales[step.panel];
+    // A copy, which stays in registers.
+    const SpanScales& stored = product.scales[step.panel];
+    SpanScales scales;
+    scales.scale = load((const float*)&stored.scale);
+    if constexpr (Format::kHasMinimum) {
+      scales.minimum = load((const float*)&stored.minimum);
+      UNROLLED (int pair = 0; pair < Format::kGroups / 2; ++pair)
+        scales.minimum_pairs[pair] = load_bits((const uint8_t*)&stored.minimum_pairs[pair]);
+    }
     for (int r = part * kRowsPerPart; r < least(step.rows, (part + 1) * kRowsPerPart); ++r) {
       const int row = step.row + r;
       const I32 total = load_bits(lows[r]) + (load_bits(highs[r]) << 8);
       add_span_total<Format>(total, scales, x[row], product.sums + row * kStrip + step.panel * kLanes);
     }
   };
-  for_each_step<kTallTileRows>(rows, product.panels, next, [&](const TallStep& step, const TallStep& before) {
-    zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
-    for (int part = 0; part < kParts; ++part) {
-      if (step.rows) multiply(step, part);
-      finish(before, part);
-    }
-    if (step.rows) store_tile<0>(lows, kLineBytes), store_tile<1>(highs, kLineBytes);
-    if (step.rows > kTileRows) store_tile<2>(lows[kTileRows], kLineBytes), store_tile<3>(highs[kTileRows], kLineBytes);
-  });
-}
 
-// A flat format has a float scale for each block, so each block is a product of its own.
-template <class Format>
-[[gnu::flatten, gnu::noinline]] void multiply_span(const IntegerProduct& given, int rows, const NextSpan& next) {
-  const IntegerProduct product = given;
-  const auto* x = (const ActivationBlock*)product.x;
-  alignas(kLineBytes) uint8_t dots[kSpanBlocks][kTileRows][kLineBytes];
-  for_each_step<kTileRows>(rows, product.panels, next, [&](const TallStep& step, const TallStep& before) {
-    const uint8_t* weights = product.weights + step.panel * product.panel_stride;
-    const auto multiply = [&](int block, auto parity) {
-      zero_tile<parity>();
-      load_tile<4 + parity>(x[step.row * kSpanBlocks + block].codes, kSpanBlocks * sizeof *x);
-      load_tile<6 + parity>(weights + Format::planes_offset(block), kLineBytes);
-      add_tile_product<parity, 4 + parity, 6 + parity, false>();
-    };
-    // Rows past the last are computed too. The sums have room for them, and nobody reads them.
-    float* const place = product.sums + before.row * kStrip + before.panel * kLanes;
-    F32 sums[kTileRows];
-    UNROLLED (int r = 0; r < kTileRows; ++r) sums[r] = load(place + r * kStrip);
-    const auto finish = [&](int block) {
-      const BlockScales<Format> scales(product.weights + before.panel * product.panel_stride +
-                                       Format::header_offset(block));
-      UNROLLED (int r = 0; r < kTileRows; ++r) {
-        const ActivationBlock& row = x[(before.row + r) * kSpanBlocks + block];
-        sums[r] = scales.extend(sums[r], load_bits(dots[block][r]) + splat_bits(row.start), row);
+  TallStep before;
+  for (int panel = 0; panel < product.panels; ++panel) {
+    folded.fold<Format>(product.weights + panel * product.panel_stride, product.scales[panel]);
+    for (int row = 0; row < rows; row += kTallTileRows) {
+      const TallStep step{row, least(kTallTileRows, rows - row), panel};
+      next.request(row / kTallTileRows, panel);
+      zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
+      for (int part = 0; part < kParts; ++part) {
+        multiply(step, part);
+        finish(before, part);
       }
-    };
-    for (int block = 0; block < product.blocks; block += 2) {
-      const bool has_second = block + 1 < product.blocks;
-      if (step.rows) multiply(block, std::integral_constant<int, 0>{});
-      if (step.rows && has_second) multiply(block + 1, std::integral_constant<int, 1>{});
-      if (before.rows) finish(block);
-      if (before.rows && has_second) finish(block + 1);
-      if (step.rows) store_tile<0>(dots[block], kLineBytes), store_tile<1>(dots[block + 1], kLineBytes);
+      store_tile<0>(lows, kLineBytes), store_tile<1>(highs, kLineBytes);
+      store_tile<2>(lows[kTileRows], kLineBytes), store_tile<3>(highs[kTileRows], kLineBytes);
+      before = step;
     }
-    UNROLLED (int r = 0; r < kTileRows; ++r) store(place + r * kStrip, sums[r]);
-  });
+  }
+  for (int part = 0; part < kParts; ++part) finish(before, part);
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -14,11 +14,13 @@ inline constexpr int kRowPairs = 2, kChannelPairs = 4;
 inline constexpr int kTallTileRows = 2 * kRowPairs;
 inline constexpr int kOctets = kSpan / 8;
 
+template <class Format>
+concept TallFormat = IntegerFormat<Format>;
+
 // Laying a span out costs what one tile saves.
 template <class Format>
 inline constexpr int kTallFromRows = 2 * kTallTileRows;
 
-template <bool Nested>
 struct TallUnit {};  // needs no set-up
 
 template <class Register>

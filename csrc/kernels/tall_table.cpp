@@ -18,7 +18,7 @@ void multiply_tall(const PackedMatrix& matrix, Slice slice, const Activations& x
   alignas(kLineBytes) uint8_t wide[kStripPanels][kSpanBlocks * Wide<Format>::kBlockBytes];
   alignas(kLineBytes) SpanScales scales[kStripPanels];
   for (int i = 0; i < rows * kStrip; i += kLanes) store(sums + i, splat(0));
-  [[maybe_unused]] const TallUnit<NestedFormat<Format>> unit;
+  [[maybe_unused]] const TallUnit unit{};
   for (int block = 0; block < all_blocks; block += kSpanBlocks) {
     const uint8_t* span = panel_of(matrix, slice.first) + Format::header_offset(block);
     const int blocks = least(kSpanBlocks, all_blocks - block);
@@ -34,7 +34,7 @@ void multiply_tall(const PackedMatrix& matrix, Slice slice, const Activations& x
 
 template <class Format>
 constexpr TallKernel kernel_for() {
-  if constexpr (IntegerFormat<Format>) return {multiply_tall<Format>, kTallFromRows<Format>};
+  if constexpr (TallFormat<Format>) return {multiply_tall<Format>, kTallFromRows<Format>};
   return {};
 }
 
