@@ -68,6 +68,7 @@ inline I32 operator|(I32 a, I32 b) { return {_mm512_or_epi32(a.v, b.v)}; }
 inline I32 operator<<(I32 a, int n) { return {_mm512_slli_epi32(a.v, n)}; }
 inline I32 operator>>(I32 a, int n) { return {_mm512_srli_epi32(a.v, n)}; }
 inline I32 shift_right_signed(I32 a, int n) { return {_mm512_srai_epi32(a.v, n)}; }
+inline I32 shift_bytes_right(I32 a, int n) { return a >> n & splat_bits((0xffu >> n) * 0x01010101u); }
 inline I32 dot_halves(I32 a, int32_t b) { return {_mm512_madd_epi16(a.v, _mm512_set1_epi32(b))}; }
 inline I32 look_up(const uint8_t (&table)[16], I32 a) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), a.v)};

@@ -134,6 +134,9 @@ inline I32 operator>>(I32 a, int n) {
 inline I32 shift_right_signed(I32 a, int n) {
   return each([&](int i) { return vreinterpretq_u32_s32(vreinterpretq_s32_u32(a.part[i]) >> n); });
 }
+inline I32 shift_bytes_right(I32 a, int n) {
+  return each([&](int i) { return vreinterpretq_u32_u8(vreinterpretq_u8_u32(a.part[i]) >> n); });
+}
 inline I32 dot_halves(I32 a, int32_t b) {
   const int16x8_t theirs = vreinterpretq_s16_s32(vdupq_n_s32(b));
   return each([&](int i) {

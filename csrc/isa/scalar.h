@@ -131,6 +131,8 @@ inline I32 operator>>(I32 a, int n) {
 inline I32 shift_right_signed(I32 a, int n) {
   return each([&](int i) { return uint32_t(int32_t(a.lane[i]) >> n); });
 }
+// Shifts each byte right by itself.
+inline I32 shift_bytes_right(I32 a, int n) { return a >> n & splat_bits((0xffu >> n) * 0x01010101u); }
 // Each lane's two signed 16-bit halves times those of `b`, added.
 inline I32 dot_halves(I32 a, int32_t b) {
   return each([&](int i) { return uint32_t(int16_t(a.lane[i]) * int16_t(b) + int16_t(a.lane[i] >> 16) * (b >> 16)); });

@@ -82,6 +82,7 @@ inline I32 operator|(I32 a, I32 b) { return {_mm256_or_si256(a.lo, b.lo), _mm256
 inline I32 operator<<(I32 a, int n) { return {_mm256_slli_epi32(a.lo, n), _mm256_slli_epi32(a.hi, n)}; }
 inline I32 operator>>(I32 a, int n) { return {_mm256_srli_epi32(a.lo, n), _mm256_srli_epi32(a.hi, n)}; }
 inline I32 shift_right_signed(I32 a, int n) { return {_mm256_srai_epi32(a.lo, n), _mm256_srai_epi32(a.hi, n)}; }
+inline I32 shift_bytes_right(I32 a, int n) { return a >> n & splat_bits((0xffu >> n) * 0x01010101u); }
 inline I32 dot_halves(I32 a, int32_t b) {
   return {_mm256_madd_epi16(a.lo, _mm256_set1_epi32(b)), _mm256_madd_epi16(a.hi, _mm256_set1_epi32(b))};
 }

@@ -66,7 +66,10 @@ struct Planes {
   static I32 read(const uint8_t* planes, int quad) {
     if constexpr (Bits == 8) return load_bits(planes + quad * kLineBytes);
     const int low = quad * kLowBits, high = quad * kHighBits;
-    const I32 codes = shift_left(load_bits(planes + low / 8 * kLineBytes), -(low % 8)) & splat_bits(kLowMask);
+    const I32 line = load_bits(planes + low / 8 * kLineBytes);
+    // The top bits of a byte need no mask where bytes can be shifted, as on Arm.
+    const I32 codes = low % 8 + kLowBits == 8 ? shift_bytes_right(line, low % 8)
+                                              : shift_left(line, -(low % 8)) & splat_bits(kLowMask);
     if constexpr (kHighBits == 0) return codes;
     const I32 tops = shift_left(load_bits(planes + (kLowBits + high / 8) * kLineBytes), kLowBits - high % 8);
     return codes | (tops & splat_bits(kHighMask));
