@@ -80,6 +80,8 @@ def _fix_up(checkpoint: Checkpoint) -> Checkpoint:
         pooler = take_dense(tensors, "classifier.dense", tanh=True) or take_dense(tensors, "pooler.dense", tanh=True)
         if not pooler:
             raise ModelError(f"{checkpoint.name} classifies tokens. Forerun runs encoders that embed or rerank.")
+        if (labels := scorer[-1].weight.shape[0]) > 1:
+            raise ModelError(f"{checkpoint.name} gives {labels} scores for a text, and a reranker gives one.")
         pipeline = Pipeline(folder_settings(checkpoint.path, checkpoint.config), pooler + scorer, ranks=True)
         checkpoint = replace(checkpoint, pipeline=pipeline.with_settings(pooling="cls"))
     used = {name: tensor for name, tensor in tensors.items() if not _UNUSED.match(name)}
