@@ -65,6 +65,12 @@ def test_limits(server, body, status, words):
     assert (response.status, words in response.text) == (status, True), response.text
 
 
+def test_a_long_query_cannot_be_copied_for_thousands_of_documents(server):
+    body = {"model": server.reranker, "query": "a" * (1 << 20), "documents": [""] * 17, "truncate": True}
+    response = server.ask("/v1/rerank", body)
+    assert (response.status, "at most 16 documents" in response.text) == (400, True), response.text
+
+
 def test_each_model_says_what_it_is_for(server, tiny):
     assert "is not an embedding model" in server.ask("/v1/embeddings", {"model": tiny().name, "input": "a"}).text
     chat = {"model": "bert", "messages": [{"role": "user", "content": "Hi"}]}

@@ -17,6 +17,7 @@ _SPELLINGS = (
 _ENDINGS = ("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|endoftext|>", "<|end_of_text|>", f"{SPACE_MARK}<EOT>")
 _REPOSITORY, _FILE = "<|repo_name|>", "<|file_sep|>"  # as in Qwen2.5-Coder, arXiv:2409.12186
 _SNIPPET = "\n\n--- snippet ---\n\n"  # llama.cpp's, for the other models
+_MOST_CHARACTERS_FOR_A_TOKEN = 16
 
 
 class OtherFile(NamedTuple):
@@ -50,8 +51,11 @@ def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str, others: Sequen
         start += [repository, *encode("myproject\n")]
         ids[:0] = [file, *encode("filename\n")]
     for name, text in reversed(others):
+        if len(name) + len(text) > _MOST_CHARACTERS_FOR_A_TOKEN * room:  # not worth tokenising
+            break
         heading = encode(_SNIPPET) if file is None else [file, *encode(f"{name}\n")]
-        if len(text) > 16 * room or len(start) + len(more := heading + encode(text)) + len(ids) > room:
+        more = heading + encode(text)
+        if len(start) + len(more) + len(ids) > room:
             break
         ids[:0] = more
     return start + ids

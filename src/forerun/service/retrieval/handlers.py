@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, StrictInt
 from forerun.errors import OptionError
 from forerun.options.fields import Params
 from forerun.options.params import EmbeddingParams, RerankParams
+from forerun.service.bodies import MAX_BODY_BYTES
 from forerun.service.errors import ApiError
 from forerun.service.fields import refusal
 from forerun.service.openai.body import Parsed
@@ -76,11 +77,19 @@ def embeddings(model: ServedModel, data: bytes, client: Client) -> Reply | Json:
     return reply_to(requests, describe)
 
 
+def _check_repeats(question: str, documents: int) -> None:
+    """Each document is read with a copy of it, so a small body could ask for gigabytes."""
+    if len(question) * documents > MAX_BODY_BYTES:
+        message = f"With so long a query, send at most {MAX_BODY_BYTES // len(question):,} documents at a time."
+        raise ApiError(400, message, param="documents")
+
+
 def rerank(model: ServedModel, data: bytes, client: Client) -> Reply | Json:
     reranker = model.runtime.retriever.reranker
     body = _RerankBody.parse(data)
     params = params_in(body.extra, RerankParams)
     check_count(body.documents, "documents")
+    _check_repeats(body.query + (params.instruction or ""), len(body.documents))
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
     requests = reranker.prepare(body.query, texts, params)
     for request in requests:
