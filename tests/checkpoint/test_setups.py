@@ -1,11 +1,12 @@
 """Named set-ups, wherever a model may be named."""
 
 import json
+import re
 import shutil
 
 import pytest
 
-from forerun import LLM, ArgumentError
+from forerun import LLM, ArgumentError, ModelError
 from support.commands import forerun
 from support.serving import serving
 
@@ -80,6 +81,38 @@ def test_a_server_with_no_names_serves_the_list_as_it_grows_and_downloads_nothin
         assert create(model="later", messages=HELLO, max_tokens=1).model == "later"
 
 
+def test_a_relative_path_never_starts_at_the_working_folder(file, tiny, monkeypatch):
+    file.write_text(FILE.replace('source = "weights/model.gguf"', f'source = "{tiny().name}"'))
+    monkeypatch.chdir(tiny().parent)
+    with pytest.raises(ModelError, match=re.escape(f"{file.parent / tiny().name} does not exist")):
+        LLM("poet")
+
+
+def test_a_set_up_may_draft_for_another(file, wanted):
+    small = '[models.small]\nsource = "weights/model.gguf"'
+    file.write_text(FILE.replace('draft_model = "weights/model.gguf"', 'draft_model = "small"') + small)
+    reply = LLM("poet").chat(HELLO, spec_type="draft-simple")
+    assert (reply.text, reply.timings.draft_n > 0) == (wanted, True)
+
+
+def test_a_server_takes_all_of_an_edit_when_it_next_loads_the_model(file):
+    def prompt():
+        return json.loads(server.ask("/apply-template", {"model": "poet", "messages": HELLO}).text)["prompt"]
+
+    def shown():
+        fields = json.loads(server.ask("/api/show", {"model": "poet"}).text)
+        return fields["system"], fields["template"]
+
+    (file.parent / "other.jinja").write_text(other := TEMPLATE.replace("reply", "verse"))
+    with serving() as server:
+        assert prompt().endswith("system: Rhyme.\nuser: Hello\nreply:")
+        file.write_text(FILE.replace("Rhyme", "Shout").replace("plain.jinja", "other.jinja"))
+        assert shown() == ("Rhyme.", TEMPLATE)
+        server.ask("/api/generate", {"model": "poet", "keep_alive": 0})
+        assert shown() == ("Shout.", other)
+        assert prompt().endswith("system: Shout.\nuser: Hello\nverse:")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it(file, encoding):
     file.write_text(FILE, encoding=encoding, newline="\r\n")
@@ -96,6 +129,9 @@ def test_a_file_as_windows_saves_it(file, encoding):
         ("ctx_size = 200", 'ctx_size = "big"', "set-up poet .* ctx_size"),
         ('source = "weights/model.gguf"', "", "needs a line such as source"),
         ('"plain.jinja"', '"C:\\Users\\me"', "single quotes"),
+        ('"plain.jinja"', '"C:\\temp\\new.jinja"', "escape .* in its chat_template.*single quotes"),
+        ('"Rhyme."', "Rhyme.", 'line 8.*key = "text"'),
+        ('source = "weights/model.gguf"', 'source = "far.away"', "has a set-up as its source"),
     ],
 )
 def test_mistakes_are_named(file, old, new, message):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,10 @@ from forerun.textfile import read_text
 
 VERSION = 1
 _NAME = re.compile(r"(?!ollama:)\w[\w.:-]*(?<!\.gguf)")  # unlike a path, a hub name or one of Ollama's
+_STORED = re.compile(r"\w[^:]+:.+|\w.*/.*(?<!\.gguf)")  # like a hub name, or one of Ollama's
 _MODELS = ("source", "spec_draft_model", "lora")  # each may be a path or a name
 _PATHS = ("chat_template", "cache_dir", "lookup_cache_static", "lookup_cache_dynamic")
+_QUOTING = "Put a Windows path in 'single quotes'"
 _FOR_DRAFTING = ("spec_draft_model", *SpeculationParams.definitions())
 
 
@@ -36,20 +38,22 @@ class Setup:
 def setups_file() -> Path:
     import platformdirs  # slow to import, and most names cannot be a set-up's
 
-    return Path(
-        os.environ.get("FORERUN_MODELS_FILE") or platformdirs.user_config_path("forerun", False) / "models.toml"
-    )
+    if named := os.environ.get("FORERUN_MODELS_FILE"):
+        return Path(os.path.expanduser(named)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
+    return platformdirs.user_config_path("forerun", False) / "models.toml"
 
 
 def _tables(path: Path) -> dict[str, Any]:
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (pathlib's raises in a home folder that is another user's)
         return {}
     import tomllib
 
+    text = read_text(path)
     try:
-        content = tomllib.loads(read_text(path))
+        content = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ArgumentError(f"{path} is not valid TOML: {error}. Put a Windows path in 'single quotes'.") from None
+        fix = _QUOTING if "\\" in text else 'Write each line as key = "text" or key = number'
+        raise ArgumentError(f"{path} is not valid TOML: {error}. {fix}.") from None
     if content and content.get("version") != VERSION:
         fix = (
             "Upgrade Forerun" if type(content.get("version")) is int else f"Start it with the line: version = {VERSION}"
@@ -61,25 +65,29 @@ def _tables(path: Path) -> dict[str, Any]:
     return tables
 
 
-def _beside(folder: Path, key: str, value: object) -> object:
+def _beside(folder: Path, key: str, value: object, setups: Container[str]) -> object:
     """A relative path starts at the file's own folder."""
     if not isinstance(value, str) or key not in (*_MODELS, *_PATHS):
         return value
     path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib's raises on an unknown user)
-    could_be_a_name = (
-        key in _MODELS and not value.startswith((".", "~")) and (":" in value or not value.endswith(".gguf"))
-    )
-    return value if could_be_a_name and not os.path.exists(path) else str(path)  # noqa: PTH110 (likewise, if long)
+    is_a_name = key in _MODELS and (_STORED.fullmatch(value) or value in setups)
+    return value if is_a_name and not os.path.exists(path) else str(path)  # noqa: PTH110 (likewise, if long)
 
 
-def _setup(name: str, table: object, path: Path) -> Setup:
+def _setup(name: str, tables: Mapping[str, Any], path: Path) -> Setup:
+    table = tables[name]
     where = f"The set-up {name:.100} in {path}"
     if not _NAME.fullmatch(name):
         raise ArgumentError(f"{where} needs another name, of letters, digits and any of _ . : -")
     if not isinstance(table, dict) or not isinstance(table.get("source"), str) or not table["source"]:
         raise ArgumentError(f'{where} needs a line such as source = "org/repo". Put a name with a dot in quotes.')
-    options = {key: _beside(path.parent, key, value) for key, value in table.items()}
+    for key in (*_MODELS, *_PATHS):
+        if re.search("[\b\t\n\f\r]", str(table.get(key))):  # TOML reads the \t of "C:\temp" as a tab
+            raise ArgumentError(f"{where} has an escape such as \\t or \\n in its {key}. {_QUOTING}.")
+    options = {key: _beside(path.parent, key, value, tables) for key, value in table.items()}
     source, system = str(options.pop("source")), options.pop("system", None)
+    if source in tables:
+        raise ArgumentError(f"{where} has a set-up as its source. Name that one's own source instead.")
     if not isinstance(system, str | None):
         raise ArgumentError(f"{where} must have a text as its system.")
     try:
@@ -95,7 +103,8 @@ def _setup(name: str, table: object, path: Path) -> Setup:
 
 def read_setups() -> list[Setup]:
     path = setups_file()
-    return [_setup(name, table, path) for name, table in _tables(path).items()]
+    tables = _tables(path)
+    return [_setup(name, tables, path) for name in tables]
 
 
 def find_setup(model: object) -> Setup | None:
@@ -104,7 +113,7 @@ def find_setup(model: object) -> Setup | None:
         return None
     path = setups_file()
     tables = _tables(path)
-    return _setup(model, tables[model], path) if model in tables else None
+    return _setup(model, tables, path) if model in tables else None
 
 
 def with_setup(model: object, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from forerun.checkpoint.source import short_name
@@ -33,9 +33,10 @@ def _plain(name: str) -> str:
 
 
 class Catalog:
-    """Those that a command named."""
+    """Those that a command named. `params_of` gives a model's options anew, so that its set-up may be edited."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], params_of: Callable[[str], ModelParams] | None = None) -> None:
+        self._params_of = params_of
         self.entries: dict[str, Entry] = {}
         for entry in entries:
             if (other := self.entries.setdefault(entry.name, entry)) != entry:
@@ -51,6 +52,10 @@ class Catalog:
 
     def refresh(self) -> None:
         """It may block."""
+
+    def current(self, entry: Entry) -> Entry:
+        """A load reads a set-up's source afresh, so its adapter and template must not be older ones. It may block."""
+        return replace(entry, params=self._params_of(entry.model)) if self._params_of else entry
 
     def find(self, name: object) -> Entry:
         """It may block."""
@@ -83,7 +88,7 @@ class LocalCatalog(Catalog):
     """All that `forerun list` shows, and whatever is pulled later."""
 
     def __init__(self, params_of: Callable[[str], ModelParams]) -> None:
-        self._params_of = params_of
+        super().__init__((), params_of)
         self._scan()
 
     @property
@@ -97,4 +102,4 @@ class LocalCatalog(Catalog):
             warn_once(f"The list of models stays as it was. {error}")
 
     def _scan(self) -> None:
-        self.entries = {name: Entry(name, name, self._params_of(name)) for name in local_models()}
+        self.entries = {name: self.current(Entry(name, name, ModelParams())) for name in local_models()}

@@ -1,10 +1,12 @@
 """What clients are told of the models, with none of them loaded for it. Each dialect puts this in its own words."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from forerun.checkpoint.setups import find_setup
 from forerun.loading.library import Card, card_of
 from forerun.loading.specs import open_models
 from forerun.models.model_spec import ModelSpec
@@ -16,6 +18,7 @@ from forerun.service.resident import opening_for_a_client
 from forerun.text.infill import infill_markers
 
 _UNKNOWN = Card("chat", "", "gguf", "", 0, 0, 0, 0)  # of a model that cannot be opened; its requests say why
+_MENTIONS_THINKING = re.compile("think|thought|reasoning", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,23 @@ class Details:
     tensors: Sequence[tuple[str, str, tuple[int, ...]]]  # name, type, shape
 
 
+def _thinks(spec: ModelSpec) -> bool:
+    """Markers alone do not show it: a family's models share one vocabulary, whether they reason or not."""
+    if not _MENTIONS_THINKING.search(spec.tokenizer.chat_template or ""):
+        return False
+    shaper = Shaper(spec.tokenizer, spec.network.config.vocab_size, spec.family.tool_format)
+    return bool(shaper.layout(with_tools=False).frame.reasoning_open)
+
+
 def _details_of(spec: ModelSpec) -> Details:
     tokenizer, config = spec.tokenizer, spec.network.config
-    shaper = Shaper(tokenizer, config.vocab_size, spec.family.tool_format)
     metadata = (spec.checkpoint.gguf_metadata or {}).items()
     return Details(
         template=tokenizer.chat_template or "",
         system=spec.system_prompt,
         named_tokens=tokenizer.named_tokens,
         sampling=spec.sampling_defaults(),
-        thinks=bool(tokenizer.chat_template and shaper.layout(with_tools=False).frame.reasoning_open),
+        thinks=_thinks(spec),
         infills=spec.checkpoint.generates and infill_markers(tokenizer) is not None,
         sizes={
             "block_count": config.num_hidden_layers,
@@ -85,17 +95,15 @@ class Listing:
 
     def details(self, name: object) -> tuple[Listed, Details]:
         entry = self._pool.catalog.find(name)
-        listed = self._listed(entry)
-        with self._one_reading:
-            if entry.name not in self._details or self._details[entry.name][0] != (entry, listed.card):
-                self._details[entry.name] = (entry, listed.card), self._read_details(entry)
-            return listed, self._details[entry.name][1]
-
-    def _read_details(self, entry: Entry) -> Details:
-        with opening_for_a_client(entry):
+        with self._one_reading, opening_for_a_client(entry):
             resident = self._pool.resident(entry.name)
-            spec = resident.model.runtime.engine.model.spec if resident else open_models(entry.model, entry.params)[0]
-            return _details_of(spec)
+            loaded = resident.model.runtime.engine.model.spec if resident else None
+            entry = resident.entry if resident else self._pool.catalog.current(entry)
+            listed = self._listed(entry)
+            origin = (entry, listed.card, loaded.checkpoint.setup if loaded else find_setup(entry.model))
+            if entry.name not in self._details or self._details[entry.name][0] != origin:
+                self._details[entry.name] = origin, _details_of(loaded or open_models(entry.model, entry.params)[0])
+            return listed, self._details[entry.name][1]
 
     def _listed(self, entry: Entry) -> Listed:
         card = card_of(entry.model) or _UNKNOWN

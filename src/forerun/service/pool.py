@@ -50,6 +50,7 @@ class Slot:
     is_leaving: bool = False  # if so, new requests wait, or a stream of them would keep others out for ever
     last_used: float = field(default_factory=time.time)
     keep_alive: float = math.inf
+    asked_keep_alive: float | None = None  # by the last request that named one; as in Ollama, others leave it be
     expiry: asyncio.TimerHandle | None = None
 
 
@@ -68,7 +69,7 @@ class ModelPool:
         self.ctx_sizes: dict[str, int] = {}  # of the models that have been loaded
         self._one_load = asyncio.Lock()  # it is given in the order of asking
         self._own_thread = anyio.CapacityLimiter(1)
-        self._went_idle = asyncio.Event()
+        self._news = asyncio.Event()  # for the load that waits for room
         self._freeing: set[asyncio.Task[None]] = set()
         self._refusal: ApiError | None = None
         if only := catalog.only:
@@ -94,24 +95,29 @@ class ModelPool:
                 slot.users.add(ticket)
             else:
                 await self._wait_for(entry, slot, ticket)
-            slot.keep_alive = self._keep_alive if keep_alive is None else keep_alive
+            if keep_alive is not None:
+                slot.asked_keep_alive = keep_alive
+            slot.keep_alive = self._keep_alive if slot.asked_keep_alive is None else slot.asked_keep_alive
             assert slot.resident
             yield slot.resident
         finally:
             slot.waiting.discard(ticket)
             slot.users.discard(ticket)
             self._rest(entry.name, slot)
+            if slot.arrival and not slot.waiting:
+                self._news.set()
 
     def dismiss(self, entry: Entry) -> None:
         """It leaves as soon as it is idle."""
         slot = self._slots[entry.name]
         slot.keep_alive = 0
+        slot.asked_keep_alive = None
         self._rest(entry.name, slot)
 
     def turn_away(self, refusal: ApiError) -> None:
         """Ends every call with this error at once, and later ones too."""
         self._refusal = refusal
-        self._went_idle.set()
+        self._news.set()
         for resident in self.residents:
             resident.queue.turn_away(refusal)
 
@@ -131,11 +137,12 @@ class ModelPool:
 
     async def _bring_in(self, entry: Entry, slot: Slot) -> ApiError | None:
         """All who wait for it become its users at once, so it cannot leave before each has had it."""
+        deadline = asyncio.get_running_loop().time() + _LONGEST_WAIT_SECONDS  # its time in the line counts too
         try:
             async with self._one_load:
                 if slot.resident is None:
-                    specs, nbytes = await anyio.to_thread.run_sync(self._plan, entry, limiter=self._own_thread)
-                    await self._make_room(nbytes)
+                    entry, specs, nbytes = await anyio.to_thread.run_sync(self._plan, entry, limiter=self._own_thread)
+                    await self._make_room(slot, nbytes, deadline)
                     slot.resident = await anyio.to_thread.run_sync(
                         self._load_for_a_client, entry, specs, limiter=self._own_thread
                     )
@@ -151,10 +158,11 @@ class ModelPool:
             slot.arrival = None
         return None
 
-    def _plan(self, entry: Entry) -> tuple[Sequence[ModelSpec], int]:
+    def _plan(self, entry: Entry) -> tuple[Entry, Sequence[ModelSpec], int]:
         with opening_for_a_client(entry):
+            entry = self.catalog.current(entry)
             specs = open_models(entry.model, entry.params)
-            return specs, planned_bytes(specs, entry.params, self.machine) if self.machine else 0
+            return entry, specs, planned_bytes(specs, entry.params, self.machine) if self.machine else 0
 
     def _load_for_a_client(self, entry: Entry, specs: Sequence[ModelSpec]) -> Resident:
         with opening_for_a_client(entry):
@@ -167,22 +175,23 @@ class ModelPool:
         model = ServedModel(runtime, self.presets, self._settings.calibration)
         return Resident(entry, model, RequestQueue(runtime.engine, self._settings.max_queue))
 
-    async def _make_room(self, nbytes: int) -> None:
+    async def _make_room(self, wanted: Slot, nbytes: int, deadline: float) -> None:
         try:
-            async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
-                while not await self._has_room_after_one_move(nbytes):
-                    pass
+            while not await self._has_room_after_one_move(wanted, nbytes, deadline):
+                pass
         except TimeoutError:
             raise ApiError(503, "The memory is held by models that are still busy. Try again.") from None
         finally:
             for slot in self._slots.values():
                 slot.is_leaving = False
 
-    async def _has_room_after_one_move(self, nbytes: int) -> bool:
+    async def _has_room_after_one_move(self, wanted: Slot, nbytes: int, deadline: float) -> bool:
         while self._freeing:
             await asyncio.wait(self._freeing)
         if self._refusal:
             raise self._refusal
+        if not wanted.waiting:  # so no model need leave, or keep its requests waiting
+            raise ApiError(503, "No request waits for this model any more.")
         if not self.machine:
             return True
         by_age = sorted(self.loaded.items(), key=lambda item: item[1].last_used)
@@ -195,8 +204,9 @@ class ModelPool:
             return True
         if not any(slot.is_leaving for _, slot in by_age):
             by_age[0][1].is_leaving = True
-        self._went_idle.clear()
-        await self._went_idle.wait()
+        self._news.clear()
+        async with asyncio.timeout_at(deadline):
+            await self._news.wait()
         return False
 
     def _rest(self, name: str, slot: Slot) -> None:
@@ -206,7 +216,7 @@ class ModelPool:
             slot.expiry.cancel()
         if slot.users or not slot.resident:
             return
-        self._went_idle.set()
+        self._news.set()
         if slot.keep_alive == 0:
             self._unload(name, slot, "as asked")
         elif slot.keep_alive < math.inf:
@@ -220,6 +230,7 @@ class ModelPool:
         _log.info("unloading %s, %s", name, why)
         task = asyncio.create_task(anyio.to_thread.run_sync(free, [slot.resident]))
         slot.resident = None
+        slot.asked_keep_alive = None
         slot.is_leaving = False
         self._freeing.add(task)
         task.add_done_callback(self._freeing.discard)

@@ -9,7 +9,6 @@ import anyio.to_thread
 
 from forerun.engine.generation import Generation
 from forerun.errors import ForerunError
-from forerun.service import ollama
 from forerun.service.bodies import json_object, with_characters_mended
 from forerun.service.call import Call
 from forerun.service.catalog import Entry
@@ -53,8 +52,8 @@ class Service:
         self, path: str, body: bytes, client: Client, model: str | None = None
     ) -> AsyncIterator[Exchange]:
         """`model` is for a body that names none. Leaving the block cancels what is left of the work."""
-        if (only := self.pool.catalog.only) and not path.startswith(ollama.PREFIX):
-            wish = _Wish(only)
+        if (only := self.pool.catalog.only) and b"keep_alive" not in body:
+            wish = _Wish(only)  # which saves parsing the body twice
         else:
             wish = await anyio.to_thread.run_sync(self._read_wish, path, body, model)
         if wish.farewell:
