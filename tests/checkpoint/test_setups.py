@@ -95,7 +95,8 @@ def test_a_set_up_may_draft_for_another(file, wanted):
     assert (reply.text, reply.timings.draft_n > 0) == (wanted, True)
 
 
-def test_a_server_takes_all_of_an_edit_when_it_next_loads_the_model(file):
+@pytest.mark.parametrize("named", [(), ("poet",)])
+def test_a_server_takes_all_of_an_edit_when_it_next_loads_the_model(file, named):
     def prompt():
         return json.loads(server.ask("/apply-template", {"model": "poet", "messages": HELLO}).text)["prompt"]
 
@@ -104,7 +105,7 @@ def test_a_server_takes_all_of_an_edit_when_it_next_loads_the_model(file):
         return fields["system"], fields["template"]
 
     (file.parent / "other.jinja").write_text(other := TEMPLATE.replace("reply", "verse"))
-    with serving() as server:
+    with serving(*named) as server:
         assert prompt().endswith("system: Rhyme.\nuser: Hello\nreply:")
         file.write_text(FILE.replace("Rhyme", "Shout").replace("plain.jinja", "other.jinja"))
         assert shown() == ("Rhyme.", TEMPLATE)

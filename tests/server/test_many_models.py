@@ -1,6 +1,7 @@
 """Several models on one port, in too little memory for all of them."""
 
 import asyncio
+import contextlib
 import json
 import random
 import shutil
@@ -102,6 +103,17 @@ def test_a_busy_model_stays_and_the_next_waits_for_it(tiny_gguf, files, memory_f
         connection.close()
         assert waiting.result(60).model == "b"
         assert loaded(server).keys() == {"b"}
+
+
+def test_a_client_that_leaves_while_it_waits_keeps_nobody_waiting(tiny_gguf, files, memory_for):
+    endless = tiny_gguf(max_position_embeddings=30_000)
+    with serving(endless, files["b"], *memory_for(1)) as server:
+        body = {"model": "model", "messages": HELLO, "ignore_eos": True, "max_tokens": 29_000, "stream": True}
+        with contextlib.closing(server.open("/v1/chat/completions", body)) as busy, busy.getresponse():
+            with contextlib.closing(server.open("/v1/chat/completions", {"model": "b", "messages": HELLO})):
+                time.sleep(1)
+            assert chat(server, "model").model == "model"
+            assert loaded(server).keys() == {"model"}
 
 
 def test_an_idle_model_leaves_when_its_time_is_up(files):

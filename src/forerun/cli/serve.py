@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,10 +36,8 @@ def _catalog(models: Sequence[str], options: Mapping[str, Any]) -> "Catalog":
     from forerun.loading.library import pull
     from forerun.service.catalog import Catalog, Entry, LocalCatalog
 
-    if not models:
-        catalog: Catalog = LocalCatalog(lambda model: params_of(model, options))
-    else:
-        catalog = Catalog([Entry.of(model, params_of(model, options)) for model in models])
+    params = partial(params_of, options=options)
+    catalog = Catalog([Entry.of(model, params(model)) for model in models], params) if models else LocalCatalog(params)
     if not catalog.only:
         for entry in catalog.entries.values() if models else ():  # now, since no request may start a download
             pull(entry.model, entry.params)

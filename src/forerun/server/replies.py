@@ -4,8 +4,9 @@ import asyncio
 import json
 import time
 from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
+import anyio
 import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
@@ -63,7 +64,15 @@ class ExchangeResponse(Response):
         self._exchange = exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._exchange as (handled, call):
+        async with AsyncExitStack() as stack:
+            with anyio.CancelScope() as waiting:  # for its model, which may take minutes
+                watcher = asyncio.create_task(_cancel_on_disconnect(waiting, receive))
+                try:
+                    handled, call = await stack.enter_async_context(self._exchange)
+                finally:
+                    watcher.cancel()
+            if waiting.cancelled_caught:
+                return
             if isinstance(handled, Reply):
                 assert call
                 response = await _follow(handled, call, receive, send)
@@ -87,10 +96,10 @@ async def _follow(reply: Reply, call: Call, receive: Receive, send: Send) -> Res
         watcher.cancel()
 
 
-async def _cancel_on_disconnect(call: Call, receive: Receive) -> None:
+async def _cancel_on_disconnect(work: Call | anyio.CancelScope, receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    call.cancel()
+    work.cancel()
 
 
 async def _whole(reply: Reply, call: Call) -> Response:
