@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from forerun import ArgumentError, ForerunWarning
 from forerun.jobs.batch.lines import read_requests
-from forerun.jobs.batch.rows import read_rows
+from forerun.jobs.batch.rows import decision_task, read_rows
+from forerun.jobs.batch.source import Source
 from forerun.service.bodies import MAX_BODY_BYTES
 
 SAVED = st.tuples(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n", "\r", "\n\n"]))
@@ -17,7 +18,7 @@ CELLS = st.lists(st.sampled_from([*',;|\t"\né', "id", "a b"])).map(lambda parts
 
 def rows(path, data, id_name=None, state_name=None):
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    items = read_rows(path, {}, {}, id_name, state_name)
+    items = read_rows(Source(path, id_column=id_name, state_column=state_name), decision_task({}, {}))
     return [(item.custom_id, item.line if item.fault else json.loads(item.body)["state"]) for item in items]
 
 
@@ -66,6 +67,7 @@ def test_a_bad_row_spoils_no_other(tmp_path):
         ('{"custom_id": null, "ID": 4, "text": "a"}', [(4, "a")]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is read as its header")
 def test_no_row_or_column_is_lost(tmp_path, data, expected):
     assert rows(tmp_path / "rows", data) == expected
 

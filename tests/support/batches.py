@@ -8,6 +8,7 @@ from forerun import Calibration
 from forerun.jobs.batch.lines import read_requests
 from forerun.jobs.batch.run import BatchJob, answering_here
 from forerun.jobs.batch.settings import BatchParams
+from forerun.jobs.batch.source import Source
 from forerun.options import CallOptions
 from forerun.options.fields import subset
 from forerun.options.params import DecisionParams, ModelParams
@@ -33,7 +34,7 @@ def batch(
         ModelParams.among(options), sampling, DecisionParams.among(options), calibration, dict(reading)
     )
     entries = [Entry.of(str(model), params.loading)]
-    job = BatchJob(entries, params, source, lambda: read_requests(source, sampling, {}, False), retry_failed)
+    job = BatchJob(entries, params, Source(source), lambda: read_requests(source, sampling, {}, False), retry_failed)
     return astuple(job.run(out, answering or answering_here(entries, params), on_progress))[:3]
 
 

@@ -21,8 +21,9 @@ from forerun.checkpoint.gguf_file import read_gguf
 from forerun.checkpoint.safetensors_file import read_safetensors
 from forerun.jobs.batch.lines import read_requests
 from forerun.jobs.batch.results import Results
-from forerun.jobs.batch.rows import read_rows
+from forerun.jobs.batch.rows import decision_task, read_rows
 from forerun.jobs.batch.settings import describe_difference
+from forerun.jobs.batch.source import Source
 from forerun.models.model_spec import ModelSpec
 from forerun.replies.calls import CallParser
 from forerun.replies.layout import Frame
@@ -125,7 +126,7 @@ def lines(path, sample, dice):
 
 def table(path, sample, dice):
     overwrite(path, damaged(sample, dice))
-    numbers = [item.line for item in read_rows(path, {}, {}, None, None)]
+    numbers = [item.line for item in read_rows(Source(path), decision_task({}, {}))]
     assert numbers == sorted(set(numbers))
 
 

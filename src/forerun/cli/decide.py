@@ -1,6 +1,5 @@
 """forerun decide"""
 
-import functools
 import json
 import os
 import sys
@@ -14,7 +13,7 @@ from forerun.cli.demos import DEMOS
 from forerun.cli.flags import PATH, encoding_flag, json_flag, model_argument, with_options
 from forerun.cli.input import STANDARD_INPUT, read_documents, read_file, read_standard_input
 from forerun.cli.output import note
-from forerun.cli.questions import parse_request, questions_from_flags, read_examples
+from forerun.cli.questions import QuestionCommand, flagged_questions, parse_request, question_flags, read_examples
 from forerun.decisions.answers import Answer
 from forerun.decisions.calibration import Calibration, calibration_of
 from forerun.decisions.questions import Question, Questions, parse_questions, state_text
@@ -27,20 +26,15 @@ from forerun.options.params import DecisionParams, LoadParams
 _BAR = 30
 _LOW_MASS = 0.5
 
-_question_flag = functools.partial(click.option, multiple=True, expose_value=False)  # DecideCommand collects them
 
-
-class DecideCommand(click.Command):
-    """Keeps the order among the flags of questions, and lets --demo come before MODEL without a name."""
+class DecideCommand(QuestionCommand):
+    """Lets --demo come before MODEL without a name."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         for index in [index for index, argument in enumerate(args) if argument == "--demo"]:
             following = "".join(args[index + 1 : index + 2]) or "-"
             if following.startswith("-") or (following not in DEMOS and self._lacks_model(ctx, args)):
                 args[index] = f"--demo={next(iter(DEMOS))}"
-        values, _, order = self.make_parser(ctx).parse_args(list(args))
-        names = [str(flag.name) for flag in order if flag.name in ("question", "option", "type")]
-        ctx.meta["question flags"] = [(name, values[name].pop(0)) for name in names]
         return super().parse_args(ctx, args)
 
     def _lacks_model(self, ctx: click.Context, args: list[str]) -> bool:
@@ -98,19 +92,14 @@ def _fit(model: str, questions: Questions, examples: Path, encoding: str, option
     "-f", "--state-file", "state_files", type=PATH, multiple=True, help="The same, if it must be a file; repeatable."
 )
 @encoding_flag
-@_question_flag("--question", help="Repeatable. With no --option, it is yes or no.")
-@_question_flag("--option", metavar="ID[=TEXT]", help="Of the last --question.")
-@_question_flag("--type", help="Of the last --question: noul, choice or score.")
+@question_flags
 @click.option("--request", type=PATH, help="A JSON file with the body of a System One request.")
 @click.option("--demo", metavar="[NAME]", help=f"One of {', '.join(DEMOS)}.")
 @click.option("--fit", type=PATH, help="Labelled examples, from which to write --calibration.")
 @json_flag
 @with_options(LoadParams, only=["quant", "lora", "device", "threads", "ctx_size", "kv_type", "cache_dir", "cache_disk"])
 @with_options(DecisionParams)
-@click.pass_context
 def decide(
-    context: click.Context,
-    /,
     model: str,
     state: str | None,
     state_files: Sequence[Path],
@@ -125,7 +114,7 @@ def decide(
 
     Example: forerun decide HuggingFaceTB/SmolLM2-1.7B-Instruct --quant q8_0 --demo
     """
-    flagged = questions_from_flags(context.meta["question flags"])
+    flagged = flagged_questions()
     if bool(flagged) + (request is not None) + (demo is not None) != 1:
         raise ArgumentError("Give the questions in one way: with --question, --request FILE or --demo.")
     if demo is not None and demo not in DEMOS:

@@ -1,20 +1,46 @@
-"""The flags and files from which `forerun decide` gets its questions and examples."""
+"""The flags and files from which `forerun decide` and `forerun batch` get their questions and examples."""
 
+import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import click
+
+from forerun.cli.flags import Command
 from forerun.decisions.decider import right_options
 from forerun.decisions.questions import KINDS, Question, parse_questions, refuse_media, state_text, without_repeats
 from forerun.errors import ArgumentError
-from forerun.options.params import (
-    DecisionParams,
-)
+from forerun.options.params import DecisionParams
 from forerun.textfile import read_text
 
 _ID_AND_TEXT = re.compile(r"([^=]*[^=<>!])=(.*)", re.DOTALL)
+_FLAGS_IN_ORDER = "forerun.question_flags"  # a key of the context's `meta`
+
+
+class QuestionCommand(click.Command):
+    """Keeps the order among the flags of questions, which Click would lose."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        values, _, order = self.make_parser(ctx).parse_args(list(args))
+        names = [str(flag.name) for flag in order if flag.name in ("question", "option", "type")]
+        ctx.meta[_FLAGS_IN_ORDER] = [(name, values[name].pop(0)) for name in names]
+        return super().parse_args(ctx, args)
+
+
+def question_flags(command: Command) -> Command:
+    """For a QuestionCommand, which gets their questions from flagged_questions()."""
+    flag = functools.partial(click.option, multiple=True, expose_value=False)
+    flags = [
+        flag("--question", help="Repeatable. With no --option, it is yes or no."),
+        flag("--option", metavar="ID[=TEXT]", help="Of the last --question."),
+        flag("--type", help="Of the last --question: noul, choice or score."),
+    ]
+    for add in reversed(flags):  # decorators apply from the last up
+        add(command)
+    return command
 
 
 def _question(instructions: str, flags: Sequence[tuple[str, str]]) -> dict[str, Any]:
@@ -41,10 +67,10 @@ def _question(instructions: str, flags: Sequence[tuple[str, str]]) -> dict[str, 
     return {"type": kind, "instructions": instructions, "criteria": criteria}
 
 
-def questions_from_flags(flags: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """From ("question" | "option" | "type", value), in the order of the command line."""
+def flagged_questions() -> dict[str, Any]:
+    """Those of the command that is running."""
     groups: list[tuple[str, list[tuple[str, str]]]] = []
-    for flag, value in flags:
+    for flag, value in click.get_current_context().meta[_FLAGS_IN_ORDER]:
         if flag == "question" and not value.strip():
             raise ArgumentError("--question is empty. Write the question after it, in quotes.")
         if flag == "question":

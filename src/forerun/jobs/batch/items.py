@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 CHAT, COMPLETIONS, SYSTEM_ONE = "/v1/chat/completions", "/v1/completions", "/v1/systemone"
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 ROUTES = (CHAT, COMPLETIONS, SYSTEM_ONE, EMBEDDINGS, RERANK, "/v1/responses", "/v1/messages")
+ID_NAMES = ("custom_id", "id")
 
 
 def _digest(*parts: object) -> str:

@@ -10,17 +10,27 @@ from typing import Any, TypeAlias
 
 from forerun.decisions.questions import without_repeats
 from forerun.errors import ArgumentError, ForerunError
-from forerun.jobs.batch.items import CHAT, COMPLETIONS, EMBEDDINGS, RERANK, ROUTES, SYSTEM_ONE, Item, default_id
+from forerun.jobs.batch.items import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    ID_NAMES,
+    RERANK,
+    ROUTES,
+    SYSTEM_ONE,
+    Item,
+    default_id,
+)
+from forerun.jobs.batch.tables.table import name_like
 from forerun.options.params import CONSTRAINTS
 from forerun.service.bodies import MAX_BODY_BYTES, MAX_NESTING, is_shallow
 from forerun.textfile import Line, read_lines
 
-ID_NAMES = ("custom_id", "id")
 Fields: TypeAlias = dict[str, Any]
-Translation: TypeAlias = Callable[[Fields], tuple[str, Fields, Fields]]  # a route, a body, and that with the flags
+Request: TypeAlias = tuple[str, Fields, Fields]  # a route, a body, and that with the flags
 
 
-def _object(line: Line) -> Fields:
+def object_in(line: Line) -> Fields:
     if line.fault:
         raise ArgumentError(line.fault)
     try:
@@ -35,16 +45,14 @@ def _object(line: Line) -> Fields:
     return fields
 
 
-def key_like(keys: Collection[str], wanted: str) -> str | None:
-    return wanted if wanted in keys else next((key for key in keys if key.lower() == wanted.lower()), None)
-
-
-def _take_id(fields: Fields, id_name: str | None, kept: str | None) -> str | int | float | None:
-    keys = [key for name in ([id_name] if id_name else ID_NAMES) if (key := key_like(fields, name))]
+def _take_id(fields: Fields, id_name: str | None, kept: Collection[str]) -> str | int | float | None:
+    found = [name_like(fields, name) for name in ([id_name] if id_name else ID_NAMES)]
+    keys = [key for key in found if key]
     if id_name and not keys:
         raise ArgumentError(f"It has no {id_name!r:.60}, which --id-column names.")
     for key in keys:
-        if (given := fields[key] if key == key_like(fields, kept or "") else fields.pop(key)) is None:
+        given = fields[key] if name_like(kept, key) else fields.pop(key)
+        if given is None:
             continue
         if isinstance(given, str | int) or (isinstance(given, float) and math.isfinite(given)):
             return given
@@ -53,14 +61,18 @@ def _take_id(fields: Fields, id_name: str | None, kept: str | None) -> str | int
 
 
 def json_items(
-    lines: Iterator[Line], translate: Translation, id_name: str | None = None, kept: str | None = None
+    lines: Iterator[Line],
+    translate: Callable[[Fields], Request],
+    id_name: str | None = None,
+    kept: Collection[str] = (),
 ) -> Iterator[Item]:
-    """The id is taken out of a line before it is translated, unless it is the field to be `kept`."""
+    """The id is taken out of a line before it is translated, unless it is among the fields to be `kept`."""
     for ordinal, line in enumerate(lines, 1):
         custom_id: str | int | float = default_id(ordinal)
         try:
-            fields = _object(line)
-            custom_id = custom_id if (given := _take_id(fields, id_name, kept)) is None else given
+            fields = object_in(line)
+            given = _take_id(fields, id_name, kept)
+            custom_id = custom_id if given is None else given
             yield Item.asking(line.number, custom_id, *translate(fields)).read_from(line.text)
         except ForerunError as error:
             yield Item.faulty(line.number, custom_id, line.text, str(error))
@@ -88,7 +100,8 @@ def _request(fields: Fields, raw: bool) -> tuple[str, Fields]:
         if "input" in fields or "documents" in fields:
             return RERANK if "documents" in fields else EMBEDDINGS, fields
         raise ArgumentError(
-            'It needs a "prompt", "messages", an "input" to embed, or a "url" and a "body". For data, pass --questions.'
+            'It needs a "prompt", "messages", an "input" to embed, or a "url" and a "body". '
+            "For rows of data, pass --question or --prompt."
         )
     if "messages" not in fields and (raw or not isinstance(fields["prompt"], str)):
         return COMPLETIONS, fields
@@ -127,7 +140,7 @@ def read_requests(
 ) -> Iterator[Item]:
     """A line's own settings win over those given here. With `embed`, plain lines are texts to embed."""
 
-    def translate(fields: Fields) -> tuple[str, Fields, Fields]:
+    def translate(fields: Fields) -> Request:
         url, body = _request(_without_nulls(fields), raw)
         if url in (EMBEDDINGS, RERANK):
             return url, body, {"truncate": True} | body if deciding.get("truncate") else body
@@ -136,8 +149,6 @@ def read_requests(
         return url, body, {name: value for name, value in defaults if name not in overruled} | body
 
     lines, is_json = filled_lines(path, encoding)
-    if not is_json and path.suffix.lower() in (".csv", ".tsv"):
-        raise ArgumentError(f"{path} is a table. Pass --questions FILE to decide on its rows, or give JSON lines.")
     if not is_json:
         lines = (_as_json(line, "input" if embed else "prompt") for line in checked_lines(path, lines))
     return json_items(lines, translate)

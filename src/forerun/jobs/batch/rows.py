@@ -1,76 +1,123 @@
-"""Makes a decision request of each row of a table, or of a file of JSON lines."""
+"""Makes a request of each row of a table, or of a file of JSON lines."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from forerun.errors import ArgumentError
-from forerun.jobs.batch.items import SYSTEM_ONE, Item, default_id
-from forerun.jobs.batch.lines import ID_NAMES, Fields, Translation, filled_lines, json_items, key_like
-from forerun.jobs.batch.table import read_table
+from forerun.jobs.batch.items import CHAT, COMPLETIONS, EMBEDDINGS, ID_NAMES, SYSTEM_ONE, Item, default_id
+from forerun.jobs.batch.lines import Fields, Request, filled_lines, json_items
+from forerun.jobs.batch.source import Source
+from forerun.jobs.batch.tables.lines_table import cell_text
+from forerun.jobs.batch.tables.table import Row, name_like
+
+Task: TypeAlias = Callable[[object], Request]  # from a state, which is what the model sees of a row
 
 
-def _state(fields: Fields, column: str | None) -> object:
-    if column is None:
-        if len(fields) > 1 or not fields:
-            return fields
-        (column,) = fields
-    if (name := key_like(fields, column)) is None:
-        raise ArgumentError(f"It has no {column!r:.60}, which --state-column names.")
-    return fields[name]
+def _as_text(state: object) -> str:
+    if isinstance(state, dict):
+        return "\n".join(f"{name}: {cell_text(value)}" for name, value in state.items())
+    return cell_text(state)
 
 
-def _column(names: list[str], wanted: str, flag: str, path: Path) -> str:
-    if (found := key_like(names, wanted)) is None:
-        raise ArgumentError(f"{flag} names {wanted!r:.60}, but the columns of {path} are {', '.join(names):.300}.")
-    return found
-
-
-def _usual_id_place(names: list[str]) -> int | None:
-    """An unnamed first column is the index of pandas or R."""
-    named = (names.index(name) for known in ID_NAMES if (name := key_like(names, known)))
-    return next(named, None if names[0] else 0)
-
-
-def read_rows(
-    path: Path,
-    request: Mapping[str, Any],
-    deciding: Mapping[str, Any],
-    id_name: str | None,
-    state_name: str | None,
-    encoding: str = "utf-8",
-) -> Iterator[Item]:
-    """`request` has the questions and their options, over which the flags in `deciding` win."""
+def decision_task(request: Mapping[str, Any], flags: Mapping[str, Any]) -> Task:
+    """`request` has the questions and their options, over which the flags win."""
     own = dict(sorted(request.items()))
-    with_flags = dict(sorted({**request, **deciding}.items()))
+    with_flags = dict(sorted({**request, **flags}.items()))
+    return lambda state: (SYSTEM_ONE, own | {"state": state}, with_flags | {"state": state})
 
-    def asking(column: str | None) -> Translation:
-        def translate(fields: Fields) -> tuple[str, Fields, Fields]:
-            state = {"state": _state(fields, column)}
-            return SYSTEM_ONE, own | state, with_flags | state
 
-        return translate
+def reply_task(raw: bool) -> Task:
+    def ask(state: object) -> Request:
+        text = _as_text(state)
+        body: Fields = {"prompt": text} if raw else {"messages": [{"role": "user", "content": text}]}
+        return COMPLETIONS if raw else CHAT, body, body
 
-    lines, is_json = filled_lines(path, encoding)
-    if is_json:
-        yield from json_items(lines, asking(state_name), id_name, state_name)
-        return
-    names, rows = read_table(path, [*([id_name] if id_name else ID_NAMES), *filter(None, [state_name])], encoding)
-    id_place = names.index(_column(names, id_name, "--id-column", path)) if id_name else _usual_id_place(names)
-    ask = asking(state_name := state_name and _column(names, state_name, "--state-column", path))
-    shown = [place for place, name in enumerate(names) if name == state_name or (place != id_place and (name or place))]
+    return ask
+
+
+def embedding_task(truncate: bool) -> Task:
+    def ask(state: object) -> Request:
+        body = {"input": _as_text(state)}
+        return EMBEDDINGS, body, {"truncate": True, **body} if truncate else body
+
+    return ask
+
+
+def _find(source: Source, names: Collection[str], wanted: str, flag: str) -> str:
+    found = name_like(names, wanted)
+    if found is not None:
+        return found
+    columns = "the line's fields" if source.is_json else f"the columns of {source.path}"
+    braces = " For a brace that is no placeholder, write two." if flag == "--prompt" else ""
+    raise ArgumentError(
+        f"{flag} names {wanted!r:.60}, but {columns} are {', '.join(filter(None, names)):.300}.{braces}"
+    )
+
+
+def _chosen(source: Source, names: Collection[str]) -> dict[str, str]:
+    """The file's own spelling of each column that the command chooses for the model."""
+    flag = "--state-column" if source.state_column else "--prompt"
+    return {wanted: _find(source, names, wanted, flag) for wanted in source.shown_columns}
+
+
+def _state(source: Source, fields: Fields, chosen: Mapping[str, str]) -> object:
+    state: object = fields
+    if source.state_column:
+        state = fields[chosen[source.state_column]]
+    elif len(fields) == 1:
+        (state,) = fields.values()
+    if source.prompt is None:
+        return state
+    text = source.prompt.filled(lambda column: cell_text(fields[chosen[column]]))
+    return text if source.placeholders else f"{text}\n\n{_as_text(state)}"
+
+
+def _id_place(source: Source, names: list[str]) -> int | None:
+    if source.id_column:
+        return names.index(_find(source, names, source.id_column, "--id-column"))
+    for usual in ID_NAMES:
+        if name := name_like(names, usual):
+            return names.index(name)
+    return None if names[0] else 0  # an unnamed first column is the index of pandas or R
+
+
+def _row_id(row: Row, place: int | None) -> str:
+    """In a faulty row, only the first cell is surely in its place."""
+    return "" if place is None or (row.fault and place) else row.cells[place].strip()
+
+
+def _table_items(source: Source, task: Task) -> Iterator[Item]:
+    names = source.table.names
+    id_place = _id_place(source, names)
+    chosen = _chosen(source, names)
+    others = [place for place, name in enumerate(names) if place != id_place and (name or place)]
+    shown = [names.index(name) for name in chosen.values()] or others
     if not any(names[place] for place in shown):
-        raise ArgumentError(f"{path} has nothing but ids. Add a column to decide on.")
+        raise ArgumentError(f"{source.path} has nothing but ids. Add a column for the model to read.")
     ordinal = 0
-    for ordinal, (line, cells, fault) in enumerate(rows, 1):
-        # In a faulty row, only the first cell is surely in its place.
-        custom_id = (
-            cells[id_place].strip() if id_place is not None and not (fault and id_place) else ""
-        ) or default_id(ordinal)
-        if fault:
-            yield Item.faulty(line, custom_id, ",".join(cells), fault)
-        else:
-            fields = {names[at] or f"column {at + 1}": cells[at] for at in shown if names[at] or cells[at].strip()}
-            yield Item.asking(line, custom_id, *ask(fields))
+    for ordinal, row in enumerate(source.table.data_rows(), 1):
+        custom_id = _row_id(row, id_place) or default_id(ordinal)
+        if row.uncomputed.intersection(shown):
+            raise ArgumentError(
+                f"Line {row.line} of {source.path} has a formula that was saved without its value. "
+                "Open the file in a spreadsheet, and save it again."
+            )
+        if row.fault:
+            yield Item.faulty(row.line, custom_id, ",".join(row.cells), row.fault)
+            continue
+        filled = [place for place in shown if names[place] or row.cells[place].strip()]
+        fields = {names[place] or f"column {place + 1}": row.cells[place] for place in filled}
+        yield Item.asking(row.line, custom_id, *task(_state(source, fields, chosen)))
     if not ordinal:
-        raise ArgumentError(f"{path} has no rows below its header. The first row must name the columns.")
+        raise ArgumentError(f"{source.path} has no rows below its header. The first row must name the columns.")
+
+
+def read_rows(source: Source, task: Task) -> Iterator[Item]:
+    if not source.is_json:
+        return _table_items(source, task)
+
+    def translate(fields: Fields) -> Request:
+        return task(_state(source, fields, _chosen(source, fields)))
+
+    lines, _ = filled_lines(source.path, source.encoding)
+    return json_items(lines, translate, source.id_column, source.shown_columns)

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from forerun.backends.ops import Progress
 from forerun.errors import ArgumentError, ForerunWarning
-from forerun.files import identity_of
 from forerun.jobs.batch.answerer import Answerer
 from forerun.jobs.batch.items import Answering, Item
 from forerun.jobs.batch.records import Record
 from forerun.jobs.batch.results import Results, open_results
 from forerun.jobs.batch.settings import BatchParams, Settings, describe_difference, only_lifts_limits, settings_of
+from forerun.jobs.batch.source import Source
 from forerun.service.catalog import Entry
 
 
@@ -53,18 +53,17 @@ def answering_here(entries: Sequence[Entry], params: BatchParams) -> Iterator[An
 class BatchJob:
     entries: Sequence[Entry]
     params: BatchParams
-    source: Path
+    source: Source
     read: Callable[[], Iterator[Item]]
     retry_failed: bool = False
 
     def run(self, out: Path, answering: AbstractContextManager[Answering], on_progress: Progress) -> Totals:
         """No model is loaded before both files have been checked, nor if nothing is left to do."""
-        check_source = _watch(self.source)
         total = sum(1 for _ in self.read())
         with open_results(out) as results:
             totals = Totals()
             plan = self._plan(results, totals)
-            check_source()
+            self.source.check_unchanged()
             results.drop_torn_record()
             to_do = total - totals.earlier
             if not to_do and not plan.has_other_settings:
@@ -76,11 +75,11 @@ class BatchJob:
                 finished = itertools.count(1)
                 with contextlib.closing(answers(items, lambda: on_progress(next(finished), to_do))) as outcomes:
                     for outcome in outcomes:
-                        check_source()
+                        self.source.check_unchanged()
                         record = Record.of(outcome, self._name, settings)
                         totals.count(record)
                         yield record
-                check_source()
+                self.source.check_unchanged()
 
             settings = self._settings
             with answering as answers, contextlib.closing(answered(answers, settings)) as records:
@@ -145,7 +144,8 @@ class BatchJob:
         offer = ", or add --retry-failed to answer again the lines that met the old limit" if lifts_limits else ""
         raise ArgumentError(
             f"{out} has results that were made in another way. What differs: "
-            f"{describe_difference(record.settings, self._settings)}. Undo that, or name another file{offer}."
+            f"{describe_difference(record.settings, self._settings)}. Undo that, name another file, "
+            f"or delete this one to start again{offer}."
         )
 
     def _retry(self, results: Results, plan: _Resumption, records: Iterator[Record]) -> None:
@@ -175,26 +175,7 @@ def _check_request(record: Record, item: Item | None, out: Path) -> None:
         return
     difference = f"line {item.line} of the input, or a flag, has changed" if item else "the input is shorter"
     raise ArgumentError(
-        f"{out} answers other requests: {difference}. Name another file, or undo the change. "
+        f"{out} answers other requests: {difference}. Undo the change, name another file, "
+        "or delete this one to start again. "
         "Add new lines at the end. A line that failed can be corrected in its place, with --retry-failed."
     )
-
-
-def _watch(source: Path) -> Callable[[], None]:
-    """Gives a check that the input is still the one that was counted."""
-
-    def identity() -> object:
-        try:
-            return identity_of(source)
-        except OSError:
-            return None
-
-    def check() -> None:
-        if identity() != first:
-            raise ArgumentError(
-                f"{source} was replaced, changed or removed while the batch ran, so it stopped. "
-                "If the lines that are answered are still the same, the same command goes on."
-            )
-
-    first = identity()
-    return check

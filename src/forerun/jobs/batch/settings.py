@@ -46,7 +46,13 @@ _OF_THE_MODEL = {
     "setup": "the system prompt or the sampling of its set-up",
     "models": "the list of models",
 }
-_OF_READING = {"raw": "--raw", "embed": "--embed", "id_column": "--id-column", "state_column": "--state-column"}
+_OF_READING = {
+    "raw": "--raw",
+    "embed": "--embed",
+    "id_column": "--id-column",
+    "state_column": "--state-column",
+    "prompt": "--prompt",
+}
 
 
 @dataclass(frozen=True)
