@@ -21,7 +21,6 @@ SCHEMA = {
     "type": "object",
     "properties": {"code": {"enum": ["007", "=1+1"]}, "count": {"type": "integer", "minimum": 1, "maximum": 3}},
     "required": ["code", "count"],
-    "additionalProperties": False,
 }
 
 
@@ -45,7 +44,7 @@ def test_rows_get_what_decide_does(clef, tmp_path):
 def test_an_extraction_goes_on_after_kill_9(tiny, llm, tmp_path, capsys):
     rows = tickets(200)
     source, out = save_csv(tmp_path / "in.csv", rows), tmp_path / "out.csv"
-    flags = ["--prompt", "{Réf}", "--json-schema", json.dumps(SCHEMA), "--temp", "0", "-n", "50"]
+    flags = ["--prompt", "{Réf}", "--json-schema", json.dumps(SCHEMA), "--temp", "0", "--reasoning-budget", "0"]
     with subprocess.Popen([*FORERUN, "batch", tiny(), source, out, *flags, "-t", "1"]) as process:
         try:
             wait_for_records(tmp_path / "out.csv.jsonl", 1, process)
@@ -58,7 +57,8 @@ def test_an_extraction_goes_on_after_kill_9(tiny, llm, tmp_path, capsys):
     assert header == [*rows[0], "code", "count"]
     assert [[cell.removeprefix("'") for cell in row[:3]] for row in found] == rows[1:]
     for row in found[::67]:
-        reply = json.loads(llm.chat([{"role": "user", "content": row[0]}], json_schema=SCHEMA, temperature=0).text)
+        turns = [{"role": "user", "content": row[0]}]
+        reply = json.loads(llm.chat(turns, json_schema=SCHEMA, temperature=0, reasoning_budget=0).message["content"])
         assert [row[3].removeprefix("'"), int(row[4])] == list(reply.values())
 
     command(tiny(), save_csv(source, tickets(201)), out, *flags)

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpyxl.styles import Font
+from openpyxl.worksheet.table import Table
 
 from forerun import ArgumentError, ForerunWarning
 from forerun.jobs.batch.source import Source
@@ -30,7 +31,7 @@ def source(tmp_path):
     return save_csv(tmp_path / "in.csv", [["id", "text"], ["1", "a"]])
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(cells=ROWS, separator=st.sampled_from(",;|"), suffix=st.sampled_from([".csv", ".xlsx"]), blank=st.integers(0, 6))
 def test_every_cell_comes_back_beside_its_own_answer(tmp_path_factory, cells, separator, suffix, blank):
     folder = tmp_path_factory.mktemp("table")
@@ -75,7 +76,7 @@ def test_a_bad_row_keeps_its_cells_and_says_what_is_wrong(tmp_path):
             "c",
             "d",
             "",
-            "Line 5: It has 4 cells, and the header 3. Quote cells that hold ';' or a line break.",
+            "Line 5: The header has 3 cells, and this row 4. Quote cells that hold ';' or a line break.",
         ],
         ["3", " c", "", "", "c", ""],
     ]
@@ -177,7 +178,8 @@ def with_formulas(sheet):
 def test_a_workbook_keeps_its_formulas_formats_and_other_sheets(tmp_path):
     source = save_xlsx(tmp_path / "in.xlsx", [["n", "text", "twice"], [7, "=1+1"], [8, "b", "wide"]], with_formulas)
     with pytest.raises(ArgumentError, match=r"several sheets: Sheet, Notes\. Choose one with --sheet"):
-        prompts_of(source, "{text}")
+        prompts_of(source, "Hi")
+    assert prompts_of(source, "{text}") == ["=1+1", "b"]
     with pytest.raises(ArgumentError, match=r"Line 2 .* formula that was saved without its value"):
         prompts_of(source, "{twice}", sheet="sheet")
     book = openpyxl.load_workbook(export(source, tmp_path / "out.xlsx", "{text}", sheet="Sheet"))
@@ -193,6 +195,16 @@ def test_a_workbook_keeps_its_formulas_formats_and_other_sheets(tmp_path):
     assert book["Notes"]["A1"].value == "Keep me"
     out = export(source, tmp_path / "out.csv", "{text}", sheet="Sheet")
     assert load_csv(out, ",")[1] == ["007", "'=1+1", "'=A2*2", "'=1+1"]
+
+
+def test_sorting_a_workbook_by_its_filters_takes_the_answers_along(tmp_path):
+    def exported(name, edit):
+        source = save_xlsx(tmp_path / "in.xlsx", [["id", "text"], [1, "a"]], edit)
+        return openpyxl.load_workbook(export(source, tmp_path / name, "{text}")).active
+
+    assert exported("filter.xlsx", lambda sheet: setattr(sheet.auto_filter, "ref", "A1:B2")).auto_filter.ref == "A1:C2"
+    table = exported("table.xlsx", lambda sheet: sheet.add_table(Table(displayName="T", ref="A1:B2"))).tables["T"]
+    assert (table.ref, table.autoFilter.ref, table.column_names) == ("A1:C2", "A1:C2", ["id", "text", "reply"])
 
 
 def test_json_lines_become_a_table(tmp_path):

@@ -123,7 +123,7 @@ def filled_lines(path: Path, encoding: str) -> tuple[Iterator[Line], bool]:
     """Those that are not blank, and whether they are meant as JSON."""
     lines = (line for line in read_lines(path, MAX_BODY_BYTES, encoding) if line.text.strip())
     if (first := next(lines, None)) is None:
-        raise ArgumentError(f"{path} is empty. Put one request on each line.")
+        raise ArgumentError(f"{path} is empty. Give it a header and rows, or one request on each line.")
     if re.match(r'\s*(\[\s*(\{|$)|\{\s*$|\{"[^"]*":\{"0":)', first.text):
         raise ArgumentError(f"{path} is one JSON document. Save it as JSON lines, with one object on each.")
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', first.text)

@@ -56,7 +56,7 @@ class Table:
             if row.fault:
                 yield row
             elif row.extent > width or len(row.cells) < fewest:
-                counts = f"It has {len(row.cells)} cells, and the header {width}."
+                counts = f"The header has {width} cells, and this row {len(row.cells)}."
                 yield row._replace(fault=f"{counts} Quote cells that hold {self.separator!r} or a line break.")
             else:
                 yield row._replace(cells=fitted(row.cells, width))

@@ -30,7 +30,7 @@ class TableFile:
         self._force = force
 
     def holds_records(self) -> bool:
-        """Forerun 0.1 wrote them to a file of any name."""
+        """Earlier releases wrote them to a file of any name."""
         if not self.path.exists():
             return False
         with self.path.open("rb") as file:

@@ -76,7 +76,12 @@ def _filled_rows(values: Any, formulas: Any) -> Iterator[Row]:
         yield Row(line, cells, uncomputed=frozenset(uncomputed))
 
 
-def _sheet_name(path: Path, book: Any, wanted: str | None) -> str:
+def _has_columns(sheet: Any, named: Collection[str]) -> bool:
+    sample = islice(_filled_rows(sheet, sheet), SAMPLE_ROWS)
+    return any(all(name_like(row.cells, name) for name in named) for row in sample)
+
+
+def _sheet_name(path: Path, book: Any, wanted: str | None, named: Collection[str]) -> str:
     names = [sheet.title for sheet in book.worksheets]
     if wanted is not None:
         found = name_like(names, wanted)
@@ -84,15 +89,16 @@ def _sheet_name(path: Path, book: Any, wanted: str | None) -> str:
             raise ArgumentError(f"--sheet names {wanted!r:.60}, but the sheets of {path} are {', '.join(names):.300}.")
         return found
     visible = [name for name in names if book[name].sheet_state == "visible"]
-    filled = [name for name in visible if next(_filled_rows(book[name], book[name]), None)]
+    filled = [name for name in visible if _has_columns(book[name], ())]
     if not filled:
         raise ArgumentError(f"{path} is empty. Put a header in its first row, and the rows below it.")
-    if len(filled) > 1:
-        raise ArgumentError(f"{path} has several sheets: {', '.join(filled):.300}. Choose one with --sheet.")
-    return str(filled[0])
+    fitting = [name for name in filled if _has_columns(book[name], named)] or filled
+    if len(fitting) > 1:
+        raise ArgumentError(f"{path} has several sheets: {', '.join(fitting):.300}. Choose one with --sheet.")
+    return str(fitting[0])
 
 
-def _read_sheet(path: Path, wanted: str | None) -> tuple[str, list[Row]]:
+def _read_sheet(path: Path, wanted: str | None, named: Collection[str]) -> tuple[str, list[Row]]:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_UNPACKED_BYTES:
             raise ArgumentError(f"{path} unpacks to over {MOST_UNPACKED_BYTES >> 20} MiB. Save the sheet as CSV.")
@@ -101,7 +107,7 @@ def _read_sheet(path: Path, wanted: str | None) -> tuple[str, list[Row]]:
         contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as values,
         contextlib.closing(openpyxl.load_workbook(path, read_only=True)) as formulas,
     ):
-        name = _sheet_name(path, formulas, wanted)
+        name = _sheet_name(path, formulas, wanted, named)
         return name, list(_filled_rows(values[name], formulas[name]))
 
 
@@ -119,7 +125,7 @@ def _header_line(path: Path, filled: list[Row], named: Collection[str]) -> int:
 
 def read_xlsx(path: Path, named: Collection[str], sheet: str | None) -> Table:
     try:
-        sheet, filled = _read_sheet(path, sheet)
+        sheet, filled = _read_sheet(path, sheet, named)
     except (ForerunError, MemoryError):
         raise
     except Exception as error:  # openpyxl's errors share no class

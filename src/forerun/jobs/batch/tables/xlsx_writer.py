@@ -10,6 +10,8 @@ from typing import Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
+from openpyxl.utils import get_column_letter, range_boundaries
+from openpyxl.worksheet.table import TableColumn
 
 from forerun.errors import ArgumentError, ForerunWarning
 from forerun.jobs.batch.tables.table import AnsweredRows, Table, Value, fitted
@@ -66,21 +68,47 @@ def _write_new(path: Path, table: Table, rows: AnsweredRows) -> None:
     book.save(path)
 
 
+def _copy_look(model: Any, cell: Any) -> None:
+    for style in ("font", "fill", "border", "alignment"):
+        setattr(cell, style, copy.copy(getattr(model, style)))
+
+
+def _widen_filters(sheet: Any, line: int, width: int, added: int) -> None:
+    """Or sorting by the header's buttons would move the rows, and leave their answers where they were."""
+
+    def widen(area: Any) -> bool:
+        if area is None or not area.ref:
+            return False
+        left, top, right, bottom = range_boundaries(area.ref)  # one of whole columns has no top or bottom
+        if (top or 1, right) != (line, width):
+            return False
+        area.ref = f"{get_column_letter(left or 1)}{line}:{get_column_letter(width + added)}{bottom or sheet.max_row}"
+        return True
+
+    widen(sheet.auto_filter)
+    for excel_table in sheet.tables.values():
+        if widen(excel_table):
+            widen(excel_table.autoFilter)
+            last_id = max(column.id for column in excel_table.tableColumns)
+            for number in range(1, added + 1):
+                name = sheet.cell(line, width + number).value
+                excel_table.tableColumns.append(TableColumn(id=last_id + number, name=name))
+
+
 def _write_copy(path: Path, table: Table, sheet_name: str, rows: AnsweredRows) -> None:
     book = openpyxl.load_workbook(table.path, rich_text=True)
     sheet = book[sheet_name]
     header = table.header
     merged_ends = [cells.max_col for cells in sheet.merged_cells.ranges if cells.max_row >= header.line]
     width = max([table.width(), *merged_ends])
-    last_name = sheet.cell(header.line, header.extent)
     for row, added in rows:
         for column, value in enumerate(added, width + 1):
-            if value is None:
-                continue
-            cell = _fill(sheet.cell(row.line, column), value)
-            if row.line == header.line:
-                for style in ("font", "fill", "border", "alignment"):
-                    setattr(cell, style, copy.copy(getattr(last_name, style)))
+            if value is not None:
+                _fill(sheet.cell(row.line, column), value)
+        if row.line == header.line:
+            for column in range(width + 1, width + len(added) + 1):
+                _copy_look(sheet.cell(header.line, header.extent), sheet.cell(header.line, column))
+            _widen_filters(sheet, header.line, width, len(added))
     book.save(path)
 
 
