@@ -46,4 +46,7 @@ def rm(models: Sequence[str], yes: bool) -> None:
             raise ArgumentError("Nothing was removed. Answer y, or pass --yes.")
     for plan in plans.values():
         plan.execute()
+        # The library only logs what it may not delete.
+        if left := next((path for path in (*plan.repos, *plan.blobs) if path.exists()), None):
+            raise ArgumentError(f"Cannot remove {left}. Check who owns it.")
     note("Removed.")
