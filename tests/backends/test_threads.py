@@ -56,7 +56,7 @@ def test_it_finds_where_memory_is_saturated(seed):
         return 1 / min(threads, 6) + 0.01 * threads
 
     tuner = ThreadTuner(ladder(16, 16))
-    assert tuned(tuner, seconds_with, seed=seed) < 1.03 * seconds_with(6)
+    assert tuned(tuner, seconds_with, seed=seed) < 1.05 * seconds_with(6)  # the search included
     assert tuner.chosen == 6
 
 

@@ -7,7 +7,7 @@ _ALLOWANCE = 0.02  # of a round: what planning may lose in the long run
 _FIRST_CREDIT = 8.0
 _MOST_CREDIT = 64.0  # so that good text long ago does not pay for much bad text now
 _FEWEST_STEPS = 8  # between two rests: a draft needs what the passes before it have shown
-_LONGEST_REST = 2048  # rounds; a stall must not switch drafts off for good
+_LONGEST_REST = 2048  # steps; a stall must not switch drafts off for good
 _SMOOTHING = 0.1
 
 
@@ -32,6 +32,6 @@ class Payoff:
         if self._planning <= _ALLOWANCE:  # stepping aside would gain nothing
             self._credit = max(0, self._credit)
         elif self._credit < 0 and self._steps >= _FEWEST_STEPS:
-            self._rest = min(_LONGEST_REST, int(-self._credit / _ALLOWANCE))
+            self._rest = min(_LONGEST_REST * rounds, int(-self._credit / _ALLOWANCE))
             self._credit = 0
             self._steps = 0
