@@ -13,6 +13,8 @@ from forerun.errors import (
 )
 
 if TYPE_CHECKING:
+    from forerun.async_llm import AsyncLLM
+    from forerun.async_stream import AsyncStream
     from forerun.decisions.answers import Answer, Decision
     from forerun.decisions.calibration import Calibration
     from forerun.decisions.questions import Choice, Noul, Score
@@ -30,6 +32,8 @@ __all__ = [
     "LLM",
     "Answer",
     "ArgumentError",
+    "AsyncLLM",
+    "AsyncStream",
     "BackboneOutput",
     "Caches",
     "Calibration",
@@ -58,6 +62,8 @@ __all__ = [
 
 # Each is imported when it is first used, so that a command loads only what it needs.
 _MODULE_OF = {
+    "AsyncLLM": "forerun.async_llm",
+    "AsyncStream": "forerun.async_stream",
     "Answer": "forerun.decisions.answers",
     "Decision": "forerun.decisions.answers",
     "Calibration": "forerun.decisions.calibration",

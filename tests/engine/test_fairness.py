@@ -37,7 +37,7 @@ def test_a_short_request_starts_at_once_beside_a_wide_one(tiny, monkeypatch, cou
         short = llm.stream("short", **options)
         passes.go_on.set()
         assert [outcome(reply) for reply in (short.result, *wide.result()[-2:])] == alone
-    assert passes.of(short._request) == list(range(3, 3 + 8))
+    assert passes.of(short._cursor._request) == list(range(3, 3 + 8))
     assert max(map(len, passes.chunks)) <= MAX_RUNNING
     assert_nothing_is_lost(llm)
 
@@ -47,12 +47,12 @@ def test_unread_streams_stop_after_their_lead_and_hold_no_place(tiny, monkeypatc
     passes = Passes(llm, monkeypatch)
     streams = [llm.stream([seed], **OPTIONS) for seed in range(MAX_RUNNING + 1)]
     settle(llm)
-    assert {stream._request.cache.length - 1 for stream in streams} == {LEAD + 1}  # the first step beyond it
+    assert {stream._cursor._request.cache.length - 1 for stream in streams} == {LEAD + 1}  # the first step beyond it
     before = len(passes)
     reply = llm.generate([7], **OPTIONS)
     assert [len(chunks) for chunks in passes.chunks[before:]] == [1] * 100
     assert outcome(streams[7].result) == outcome(reply)
-    assert len(passes.of(streams[7]._request)) == 100  # it kept its pages, which nobody needed
+    assert len(passes.of(streams[7]._cursor._request)) == 100  # it kept its pages, which nobody needed
 
 
 @pytest.mark.parametrize("cache_ram", [0, 16])

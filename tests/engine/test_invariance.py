@@ -31,7 +31,7 @@ def test_a_real_models_logits_are_bit_equal_across_threads_chunks_and_neighbours
         llm = LLM(smollm, quant="q4_0", threads=threads, batch_size=size)
         neighbours = [llm.stream("Once upon a time", ignore_eos=True) for _ in range(threads - 1)]
         results.add(llm.logits(ids).tobytes())
-        assert all(stream._request.pieces for stream in neighbours)
+        assert all(stream._cursor._request.pieces for stream in neighbours)
     assert len(results) == 1
 
 

@@ -129,7 +129,7 @@ def test_a_regex_binds_the_whole_answer(llm, regex):
         ({"json_schema": {"oneOf": [{"type": "string", "pattern": k} for k in "ab"]}}, "of oneOf"),
         ({"json_schema": {"type": "text"}}, "because of type:"),
         ({"json_schema": "{oops"}, "json_schema .* must be a JSON schema"),
-        ({"json_schema": int}, "pydantic class"),
+        ({"json_schema": LLM}, "a type that pydantic can describe"),
         ({"regex": "(a"}, "regex"),
         ({"regex": "a\\"}, "regex"),
         ({"regex": "a", "json_schema": {}}, "only one"),

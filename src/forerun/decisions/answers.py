@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.decisions.questions import Kind, Question
 from forerun.engine.results import Timings
+from forerun.notebook import probabilities_html
 
 
 class Scores(NamedTuple):
@@ -36,6 +37,9 @@ class Answer:
         }[self.type]
         return {name: value for name in ("type", *names, "label_mass") if (value := getattr(self, name)) is not None}
 
+    def _repr_html_(self) -> str:
+        return probabilities_html("", self.probabilities, self.legend)
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -43,7 +47,7 @@ class Decision:
     answers: dict[str, Answer]
     input_tokens: int
     truncated: bool  # the end of the state was left out
-    timings: Timings = field(compare=False)
+    timings: Timings = field(compare=False, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The System One response."""
@@ -52,6 +56,10 @@ class Decision:
         return {"model": self.model, "answers": answers, "usage": usage} | (
             {"truncated": True} if self.truncated else {}
         )
+
+    def _repr_html_(self) -> str:
+        tables = (probabilities_html(name, each.probabilities, each.legend) for name, each in self.answers.items())
+        return "".join(tables)
 
 
 def log_softmax(values: NDArray[np.float64]) -> NDArray[np.float64]:

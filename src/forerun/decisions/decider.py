@@ -19,6 +19,7 @@ from forerun.decisions.labels import LabelPrompt, LabelReadout
 from forerun.decisions.questions import FieldError, Question, parse_questions
 from forerun.decisions.readout import Readout
 from forerun.decisions.spans import SpanPrefill, fields_of
+from forerun.engine.builder import Prepared
 from forerun.engine.engine import Engine
 from forerun.engine.prefill import PrefillRequest
 from forerun.errors import ArgumentError, ContextLengthError, ForerunWarning, ModelError
@@ -86,25 +87,31 @@ class Decider:
         encoded = (encoder.state(*each, readout.other_tokens) for each in zip(states, fields, strict=True))
         return [Pending(readout.request(ids), self.name, parsed, readout, temperatures, cut) for ids, cut in encoded]
 
-    def run(self, states: object, questions: object, params: DecisionParams) -> list[Pending]:
+    def decisions(self, states: object, questions: object, params: DecisionParams) -> Prepared[list[Decision]]:
         pending = self.prepare(_listed(states, "states"), questions, params)
-        self._engine.run([each.request for each in pending])
-        return pending
+        return Prepared([each.request for each in pending], lambda: [each.decision() for each in pending])
 
-    def calibrate(self, states: object, questions: object, labels: object, params: DecisionParams) -> Calibration:
+    def calibration(
+        self, states: object, questions: object, labels: object, params: DecisionParams
+    ) -> Prepared[Calibration]:
         states, labels, parsed = _listed(states, "states"), _listed(labels, "labels"), parse_questions(questions)
         if not states or len(states) != len(labels):
             raise ArgumentError(f"Calibration needs states, each with a label, not {len(states)} and {len(labels)}.")
         rights = [right_options(parsed, label, f"labels[{index}]") for index, label in enumerate(labels)]
-        examples = [
-            Example(question, scores.values, right[question.id])
-            for pending, right in zip(self.run(states, questions, params), rights, strict=True)
-            for question, scores in zip(parsed, pending.scores(), strict=True)
-            if question.id in right
-        ]
-        return fit(examples, self.name)
+        pending = self.prepare(states, questions, params)
 
-    def score_spans(self, token_ids: Iterable[object], span_tags: object) -> Floats:
+        def fitted() -> Calibration:
+            examples = [
+                Example(question, scores.values, right[question.id])
+                for each, right in zip(pending, rights, strict=True)
+                for question, scores in zip(parsed, each.scores(), strict=True)
+                if question.id in right
+            ]
+            return fit(examples, self.name)
+
+        return Prepared([each.request for each in pending], fitted)
+
+    def span_scores(self, token_ids: Iterable[object], span_tags: object) -> Prepared[Floats]:
         if not self._head:
             raise ModelError(f"{self.name} has no joint head, so it cannot score spans. Use a Clef model, or decide().")
         ids = check_token_ids(token_ids, self._engine.model.config.vocab_size, "token_ids")
@@ -113,8 +120,7 @@ class Decider:
         if len(ids) > limit:
             raise ContextLengthError(f"token_ids has {len(ids):,} tokens, but {limit:,} fit. Raise {remedy}.")
         request = SpanPrefill(self._head, ids, fields, fields[0].span.start, self._engine.new_cache())
-        self._engine.run([request])
-        return request.results[0]
+        return Prepared([request], lambda: request.results[0])
 
     def _encoder(self, params: DecisionParams) -> Encoder:
         asked = params.max_length or (TRAINED_LENGTH if self._head else self._limit[0] + 1)

@@ -3,14 +3,14 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Generic, Self, TypeVar, cast
 
 from forerun.cache.eviction_state import Protection
 from forerun.checkpoint.types import Floats
 from forerun.checks import check_token_ids
 from forerun.engine.engine import Engine
 from forerun.engine.generation import Generation
-from forerun.engine.request import Scoring
+from forerun.engine.request import Request, Scoring
 from forerun.errors import ArgumentError, ContextLengthError
 from forerun.models.model_spec import ModelSpec
 from forerun.options import CallOptions, ChatOptions
@@ -25,6 +25,8 @@ from forerun.text.chat import ChatTemplate, Message
 from forerun.text.messages import MessageError, ends_with_prefix
 from forerun.text.spans import Span, Spelling
 
+Result = TypeVar("Result")
+
 _FOR_CHATS = ChatOptions.__annotations__.keys() - CallOptions.__annotations__.keys()
 
 
@@ -35,6 +37,14 @@ class TokenizedPrompt:
     tools: Tools | None = None
     opening: int = 0  # this and the next are what a KV budget protects
     system: Sequence[Span] = ()
+
+
+@dataclass(frozen=True)
+class Prepared(Generic[Result]):
+    """The requests of one call, and what makes its result once they have run."""
+
+    requests: Sequence[Request]
+    result: Callable[[], Result]
 
 
 def _is_chat(prompt: object) -> bool:

@@ -1,8 +1,10 @@
 """What a call returns."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, TypeAlias
+
+from forerun.notebook import reply_html
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
 
@@ -53,10 +55,10 @@ class TokenLogprobs:
 @dataclass(frozen=True)
 class Completion:
     text: str
-    token_ids: list[int]  # with the token that ended the reply, whose text is left out
+    token_ids: list[int] = field(repr=False)  # with the token that ended the reply, whose text is left out
     finish_reason: FinishReason
-    timings: Timings
-    logprobs: list[TokenLogprobs] | None = None
+    timings: Timings = field(repr=False)
+    logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
     # The same text as a turn of the chat, in OpenAI's form: its reasoning, content and tool calls apart.
     message: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     _parse: Callable[[str], Any] | None = field(default=None, repr=False, compare=False)
@@ -68,10 +70,21 @@ class Completion:
 
     @property
     def parsed(self) -> Any:
-        """The answer under json_schema: a pydantic object, or plain data. None if there is no whole answer."""
+        """The answer under json_schema: an object of the type that was given, or plain data. None if there is no whole answer."""
         return self._parse(self.message["content"]) if self._parse and self.message else None
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {name: value for name, value in asdict(self).items() if value is not None}
-        fields = {name: value for name, value in fields.items() if name not in ("message", "_parse")}
+        public = asdict(replace(self, message=None, _parse=None))
+        fields = {name: value for name, value in public.items() if value is not None}
         return fields | {"timings": self.timings.to_dict()}
+
+    def __str__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        message = self.message or {"content": self.text}
+        calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in self.tool_calls]
+        answer = "\n".join(filter(None, [message["content"], *calls]))
+        timings = self.timings
+        footer = f"{self.finish_reason} · {timings.predicted_n} tokens · {timings.predicted_per_second:.1f} tokens/s"
+        return reply_html(answer, message.get("reasoning_content"), footer)

@@ -3,7 +3,7 @@
 params.py defines each option: its default, its bounds and its flags.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, TypedDict
 
@@ -96,7 +96,7 @@ class RerankOptions(TypedDict, total=False):
 
 class CallOptions(SamplingOptions, SpeculationOptions, total=False):
     kv_protect: str | Sequence[str] | None
-    json_schema: Mapping[str, Any] | str | type | None
+    json_schema: Any  # a mapping, its JSON text, or any type that pydantic can describe
     regex: str | None
     grammar: str | None
 
@@ -104,8 +104,8 @@ class CallOptions(SamplingOptions, SpeculationOptions, total=False):
 class ToolOptions(TypedDict, total=False):
     """As in OpenAI's chat API. They belong to the prompt, and have no flags; replies/tools.py checks them."""
 
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    tool_choice: str | Mapping[str, Any] | Callable[..., Any] | None
     parallel_tool_calls: bool | None
 
 

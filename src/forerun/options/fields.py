@@ -1,7 +1,6 @@
 """How an option is declared, and how msgspec checks a value against its type and bounds."""
 
 import dataclasses
-import difflib
 import functools
 import numbers
 from collections.abc import Callable, Mapping
@@ -11,6 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args, get_o
 import msgspec
 
 from forerun.errors import ArgumentError, OptionError
+from forerun.options.suggestions import hint_for
 
 Keywords = TypeVar("Keywords")
 
@@ -123,9 +123,7 @@ class Params:
     def check(cls, name: str, value: object) -> Any:
         known = cls.definitions()
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"The options here are: {', '.join(known)}."
-            raise ArgumentError(f"Unknown option {name!r}. {hint}")
+            raise ArgumentError(f"Unknown option {name!r}. {hint_for(name, known)}")
         return known[name].check(value)
 
     @classmethod

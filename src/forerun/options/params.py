@@ -103,7 +103,6 @@ class NgramParams(Params):
     )
 
 
-# A dataclass lists the fields of its last base first, and so does --help.
 @dataclass(frozen=True, kw_only=True)
 class ModelParams(NgramParams, SpeculationParams, LoadParams):
     chat_template: Name | None = _path(
@@ -169,7 +168,7 @@ class CallParams(SpeculationParams, SamplingParams):
         "-j --json-schema",
         "The answer must fit this schema: its text, or a file.",
         parse=parsers.json_schema,
-        must_be="a JSON schema (an object, or its text), or in Python a pydantic class",
+        must_be="a JSON schema (an object, or its text), or in Python a type that pydantic can describe",
     )
     regex: str | None = option(
         "--regex", "The whole answer must match this.", parse=parsers.text, must_be="a regular expression, as text"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from os import PathLike
-from typing import Annotated, Any
+from typing import Annotated, Any, NewType, get_origin
 
 from msgspec import Meta, convert
 
@@ -126,14 +126,31 @@ def spec_types(value: Any) -> tuple[Any, ...]:
     return tuple(kinds)
 
 
+def _is_type(value: object) -> bool:
+    """A class, a form such as list[int] or Literal["a"], or a `type` alias."""
+    return isinstance(value, type | NewType) or get_origin(value) is not None or hasattr(value, "__value__")
+
+
+def _schema_and_parser(value: Any) -> tuple[object, Callable[[str], Any]]:
+    is_model = isinstance(value, type) and hasattr(value, "model_json_schema")
+    if is_model:  # it may override these two
+        return value.model_json_schema(), value.model_validate_json
+    if not (_is_type(value) or hasattr(value, "validate_json")):
+        return value, json.loads
+    from pydantic import TypeAdapter  # slow to import
+
+    adapter = value if isinstance(value, TypeAdapter) else TypeAdapter(value)
+    return adapter.json_schema(), adapter.validate_json
+
+
 def json_schema(value: Any) -> AnswerSchema:
-    is_class = isinstance(value, type) and hasattr(value, "model_json_schema")
     try:
-        written = value if isinstance(value, str) else json.dumps(value.model_json_schema() if is_class else value)
+        given, parse = _schema_and_parser(value)
+        written = given if isinstance(given, str) else json.dumps(given)
         schema = json.loads(written.lstrip("\ufeff"), parse_constant=int)  # NaN is no JSON
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, NameError) as error:
         raise ParseError(error) from None
-    return AnswerSchema(convert(schema, dict), value.model_validate_json if is_class else json.loads)
+    return AnswerSchema(convert(schema, dict), parse)
 
 
 def logit_bias(value: Any) -> Any:

@@ -18,7 +18,11 @@ _EXAMPLE = "{'type': 'function', 'function': {'name': ..., 'description': ..., '
 
 
 def declaration_of(tool: object, field: str) -> dict[str, Any]:
-    """In OpenAI's chat form, which templates expect. The inner mapping alone is taken too."""
+    """In OpenAI's chat form, which templates expect. The inner mapping is taken too, or a Python function."""
+    if callable(tool):
+        from forerun.replies.functions import describe  # it imports pydantic, which is slow
+
+        tool = describe(tool, field)
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(name := function.get("name"), str)):
         raise ArgumentError(f"{field} must be a function with a name, such as {_EXAMPLE}.")
@@ -41,6 +45,8 @@ def declaration_of(tool: object, field: str) -> dict[str, Any]:
 
 def _chosen(choice: object, names: list[str]) -> tuple[Any, list[str]]:
     """The mode, and the tools that it allows."""
+    if callable(choice):
+        choice = declaration_of(choice, "tool_choice")
     if choice in (None, "auto", "required", "none"):
         return choice or "auto", names
     if isinstance(choice, Mapping) and isinstance(allowed := choice.get("allowed_tools"), Mapping):
