@@ -48,7 +48,9 @@ def text_answer(llm: LLM, state: str, options: Sequence[str]) -> str | None:
 def quality(llm: LLM, rows: list[dict[str, str]], options: list[str]) -> None:
     by_order, masses, rights = [], [], np.array([options.index(row["label"]) for row in rows])
     for row in rows:
-        [pending] = llm._runtime.decider.prepare([row["state"]], {"intent": Choice(QUESTION, options)}, DecisionParams())
+        [pending] = llm._runtime.decider.prepare(
+            [row["state"]], {"intent": Choice(QUESTION, options)}, DecisionParams()
+        )
         llm._engine.run([pending.request])
         readout = pending.readout
         orders = readout.by_order(pending.request)[0] if isinstance(readout, LabelReadout) else pending.scores()

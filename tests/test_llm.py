@@ -132,3 +132,37 @@ def test_loading_logs_kernels_threads_and_drafter_in_one_line(tiny, caplog):
     assert f"{_native.instruction_sets()[0]} kernels, 3 threads, drafter: auto (text, draft-simple)" in line
     with pytest.raises(ForerunError, match="closed"):
         llm.generate("a")
+
+
+@pytest.mark.parametrize(("name", "hint"), [("n_ctx", r"ctx_size\?$"), ("temperature", "given with each call")])
+def test_a_keyword_from_elsewhere_leads_to_ours(name, hint):
+    with pytest.raises(ArgumentError, match=hint):
+        LLM("absent.gguf", **{name: 1})
+
+
+def test_chat_takes_a_text_as_the_users_message(llm):
+    reply = llm.chat("Hello", max_tokens=8)
+    assert reply.token_ids == llm.chat([{"role": "user", "content": "Hello"}], max_tokens=8).token_ids
+    assert reply.token_ids != llm.generate("Hello", max_tokens=8).token_ids
+
+
+@pytest.mark.parametrize(
+    ("progress_bar", "is_terminal", "shown"),
+    [(None, False, False), (None, True, True), (False, True, False), (True, False, True)],
+)
+def test_a_long_batch_shows_its_progress_where_it_is_seen(llm, monkeypatch, capsys, progress_bar, is_terminal, shown):
+    monkeypatch.setattr(submitted, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    replies = llm.generate_batch(["a", "b", "c"], max_tokens=4, progress_bar=progress_bar)
+    assert replies[2].token_ids == llm.generate("c", max_tokens=4).token_ids
+    assert ("3/3" in capsys.readouterr().err) == shown
+
+
+def test_results_read_well_and_their_text_stays_text(llm):
+    reply = llm.chat("Hello", regex="<img src=x>")
+    assert (str(reply), repr(reply)) == ("<img src=x>", "Completion(text='<img src=x>', finish_reason='stop')")
+    assert "&lt;img src=x&gt;</pre>" in reply._repr_html_()
+    question = {"type": "score", "instructions": "How good?", "criteria": ["<poor>", "good"]}
+    decision = llm.decide("Fine.", {"<q>": question})
+    share = decision.answers["<q>"].probabilities["0"]
+    assert f"<caption>&lt;q&gt;</caption><tr><th>&lt;poor&gt;</th><td>{share:.1%}</td>" in decision._repr_html_()

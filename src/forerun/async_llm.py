@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Self, Unpack
 
+from forerun.async_stream import AsyncStream, wait
 from forerun.backends.ops import Progress
 from forerun.base_llm import BaseLLM
 from forerun.calls import Prompt, TemplateVariables
@@ -14,7 +15,6 @@ from forerun.decisions.calibration import Calibration
 from forerun.decisions.questions import Questions
 from forerun.engine.builder import Prepared, Result
 from forerun.engine.results import Completion
-from forerun.async_stream import AsyncStream, wait
 from forerun.options import CallOptions, ChatOptions, DecisionOptions, EmbeddingOptions, RerankOptions
 from forerun.retrieval.reranker import Ranked
 from forerun.submitted import Submitted

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar, get_origin
 
 import click
+from click.shell_completion import CompletionItem
 
 from forerun.errors import ArgumentError
+from forerun.options import parsers
 from forerun.options.fields import Option, Params
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -33,7 +35,7 @@ class RayCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
-def _checked_encoding(_context: click.Context, _flag: click.Parameter, name: str) -> str:
+def check_encoding(name: str) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), name)
     except LookupError:
@@ -45,9 +47,25 @@ encoding_flag = click.option(
     "--encoding",
     metavar="NAME",
     default="utf-8",
-    callback=_checked_encoding,
+    callback=lambda _context, _flag, name: check_encoding(name),
     help="Of input with no byte-order mark, such as cp1252.",
 )
+
+
+class SharedFlag(click.Option):
+    """The flag of an option that Python has too."""
+
+    def __init__(self, *declarations: Any, option: Option, **settings: Any) -> None:
+        super().__init__(*declarations, **settings)
+        self._option = option
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        choices = parsers.SPEC_TYPES if self.name == "spec_type" else self._option.choices
+        if choices:
+            return [CompletionItem(choice) for choice in choices if choice.startswith(incomplete)]
+        if self._option.kind in (int, float):
+            return []
+        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
 
 
 def _list_or_none(_context: click.Context, _flag: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
@@ -80,7 +98,8 @@ def with_options(group: type[Params], only: Collection[str] | None = None) -> Ca
     def decorate(command: Command) -> Command:
         for name, option in reversed(group.definitions().items()):  # decorators apply from the last up
             if only is None or name in only:
-                click.option(*option.flags.split(), name, help=_help(option), **_flag_settings(option))(command)
+                settings = {"cls": SharedFlag, "option": option, **_flag_settings(option)}
+                click.option(*option.flags.split(), name, help=_help(option), **settings)(command)
         return command
 
     return decorate

@@ -93,7 +93,7 @@ def read_documents(files: Sequence[Path], encoding: str) -> list[str]:
 
 def with_constraints_read(options: dict[str, Any]) -> dict[str, Any]:
     """On the command line, a schema or a grammar may be the name of a file."""
-    schema, grammar = options["json_schema"], options["grammar"]
+    schema, grammar = options.get("json_schema"), options.get("grammar")
     if schema and not schema.lstrip().startswith("{"):
         schema = read_text(Path(schema))
     if grammar and "::=" not in grammar:

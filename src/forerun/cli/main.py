@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from forerun import __version__
 from forerun.cli.output import INTERRUPTED, note
@@ -19,11 +20,50 @@ from forerun.errors import ForerunError, InternalError
 
 _LLAMA_CPP_FLAGS = {"-m", "--model", "-hf", "-p", "--prompt", "-ngl"}
 _DRAFT_DEVICE_FLAG = re.compile(r"-(td|tbd|ngld|ctkd|ctvd|devd)|--(spec-)?draft-(threads.*|ngl|device|type-[kv])")
-_COMMANDS = (
-    *("run", "serve", "decide", "batch"),
-    *("list", "pull", "rm", "ps"),
-    *("bench", "train-head", "convert", "inspect", "perplexity", "packed"),
-)
+# The summaries are here so that `forerun --help` imports no command.
+_SECTIONS = {
+    "Use a model": {
+        "run": "Chat, or stream one reply.",
+        "serve": "Serve the OpenAI, Anthropic and Ollama APIs, and a web page.",
+        "batch": "Answer a file of prompts, or the rows of a table.",
+        "decide": "Answer typed questions about a text, with probabilities.",
+    },
+    "Manage models": {
+        "list": "List the models on this machine.",
+        "pull": "Download models.",
+        "rm": "Remove downloaded models.",
+        "ps": "Show the models that a server has loaded.",
+        "inspect": "Check a model, and show the memory that it needs.",
+        "convert": "Write a model as one GGUF file.",
+        "packed": "List or delete the packed copies of large models.",
+    },
+    "Measure and tune": {
+        "bench": "Compare drafters with plain decoding.",
+        "perplexity": "Measure how well a model predicts a text.",
+        "train-head": "Train a draft head for a model.",
+    },
+    "Set up": {"completion": "Print the script for Tab completion in your shell."},
+}
+_COMMANDS = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
+_OTHER_NAMES = {
+    **dict.fromkeys(("chat", "generate", "cli"), "run"),
+    **dict.fromkeys(("ls", "models"), "list"),
+    **dict.fromkeys(("download", "get"), "pull"),
+    **dict.fromkeys(("remove", "delete"), "rm"),
+    **dict.fromkeys(("show", "info"), "inspect"),
+    "start": "serve",
+    "quantize": "convert",
+    "help": "--help",
+    "version": "--version",
+}
+
+
+def _no_such_command(name: str, ctx: click.Context) -> click.NoSuchCommand:
+    is_model = "/" in name or name.endswith(".gguf")
+    meant = f"run {name}" if is_model else _OTHER_NAMES.get(name)
+    if meant:
+        return click.NoSuchCommand(name, f"No such command {name!r}. Did you mean {meant!r}?", ctx=ctx)
+    return click.NoSuchCommand(name, possibilities=_COMMANDS, ctx=ctx)
 
 
 class _Commands(click.Group):
@@ -34,16 +74,39 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
-            raise click.NoSuchCommand(cmd_name, possibilities=_COMMANDS, ctx=ctx)
+            if ctx.resilient_parsing:  # the shell is completing a line
+                return None
+            raise _no_such_command(cmd_name, ctx)
+        from forerun.cli.completion import complete_models
+        from forerun.cli.help import add_sections
+
         name = cmd_name.replace("-", "_")
         members = vars(importlib.import_module(f"forerun.cli.{name}")).values()
-        return next(member for member in members if isinstance(member, click.Command))
+        command = next(member for member in members if isinstance(member, click.Command))
+        add_sections(command)
+        complete_models(command)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for heading, summaries in _SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [name for name in _COMMANDS if name.startswith(incomplete)]
+        flags = click.Command.shell_complete(self, ctx, incomplete)
+        return [*(CompletionItem(name, help=_COMMANDS[name]) for name in names), *flags]
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
+        except click.NoSuchOption as error:
+            from forerun.cli.help import with_suggestion
+
+            raise with_suggestion(error) from None
         except click.UsageError as error:
             if "extra argument" not in error.message or ctx.invoked_subcommand not in ("run", "decide"):
                 raise
@@ -51,7 +114,11 @@ class _Commands(click.Group):
             raise click.UsageError(f"{error.message}\n{advice}", error.ctx) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
+    epilog="To start: forerun run HuggingFaceTB/SmolLM2-360M-Instruct",
+)
 @click.version_option(__version__, message="forerun %(version)s", help="Show the version.")
 def app() -> None:
     """Fast LLM inference on CPUs, with speculation that never changes a token."""

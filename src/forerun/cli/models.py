@@ -7,7 +7,7 @@ from forerun.checkpoint.setups import with_setup
 from forerun.errors import ArgumentError
 from forerun.options.params import ModelParams
 
-_FOR_ONE_MODEL = ("spec_draft_model", "lora", "chat_template", "lookup_cache_static", "lookup_cache_dynamic")
+FOR_ONE_MODEL = ("spec_draft_model", "lora", "chat_template", "lookup_cache_static", "lookup_cache_dynamic")
 
 
 def params_of(model: str, options: Mapping[str, Any]) -> ModelParams:
@@ -21,6 +21,6 @@ def check_flags_for(models: Sequence[str], options: Mapping[str, Any], *, on_ray
         return
     if on_ray:
         raise ArgumentError("On Ray, name exactly one model.")
-    for name in filter(options.get, _FOR_ONE_MODEL):
+    for name in filter(options.get, FOR_ONE_MODEL):
         label = ModelParams.definitions()[name].label
         raise ArgumentError(f"{label} belongs to one model. With several, put it in that model's set-up.")

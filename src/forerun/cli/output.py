@@ -1,24 +1,36 @@
 """Progress and notes, which go to standard error, and tables, which are results."""
 
+import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:  # every command imports this file, even --version
     from rich.progress import Progress as Bar
 
     from forerun.backends.ops import Progress
-    from forerun.engine.results import Completion
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # but for tab and line feed
 _QUIET_SECONDS = 0.5  # quicker work shows no progress
 
 
+def printable(text: str) -> str:
+    """With its control characters spelled out, so that no model or file can command the terminal."""
+    return CONTROL_CHARACTER.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+
+
+def is_terminal(stream: TextIO) -> bool:
+    """One that can be redrawn."""
+    return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def _new_bar(label: str) -> "Bar":
@@ -58,30 +70,6 @@ def progress(label: str, log_seconds: float = 2) -> Iterator["Progress"]:
     finally:
         if bar:
             bar.live.stop()
-
-
-def _tokens(count: int, per_second: float) -> str:
-    return f"{count} token{'s' * (count != 1)}" + (f" at {per_second:.1f}/s" if per_second else "")
-
-
-def summary(completion: "Completion", ctx_size: int) -> str:
-    timings = completion.timings
-    parts = [
-        f"prompt: {_tokens(timings.prompt_n, timings.prompt_per_second)}"
-        + f" after {timings.cache_n} cached" * bool(timings.cache_n),
-        f"reply: {_tokens(timings.predicted_n, timings.predicted_per_second)}",
-    ]
-    if timings.draft_n:
-        share = timings.draft_n_accepted / timings.draft_n
-        parts.append(f"drafts: {timings.draft_n_accepted} of {timings.draft_n} accepted ({share:.0%})")
-    if timings.evicted_n:
-        parts.append(f"evicted: {timings.evicted_n} tokens")
-    if completion.finish_reason == "length":
-        full = timings.cache_n + timings.prompt_n + timings.predicted_n >= ctx_size
-        parts.append("cut off: the context is full (raise -c)" if full else "cut off at the limit of -n")
-    if completion.finish_reason == "cancelled":
-        parts.append("stopped")
-    return " | ".join(parts)
 
 
 def print_table(*rows: Sequence[str]) -> None:

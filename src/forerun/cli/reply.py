@@ -3,18 +3,19 @@
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
-from forerun.cli.output import note, progress, summary
-from forerun.engine.results import Completion
+from forerun.cli.output import CONTROL_CHARACTER, is_terminal, note, printable, progress
+from forerun.engine.generation import Generation
+from forerun.engine.results import Completion, Timings
 from forerun.engine.stream import Stream
 from forerun.loading.runtime import Runtime
 from forerun.options import ChatOptions
-from forerun.options.params import CallParams, NgramParams
+from forerun.options.params import CONSTRAINTS, CallParams, NgramParams
 from forerun.replies.answer import answer_rule
 from forerun.speculation.choice import requested_types
-from forerun.text.chat import Message
 
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[39m"
 
@@ -29,26 +30,99 @@ def check_flags(options: Mapping[str, object], sampling: ChatOptions) -> None:
             note(f"warning: {option.flags.split()[-1]} has no effect without --spec-type {kind}.")
 
 
-@dataclass(frozen=True)
-class Replier:
-    runtime: Runtime
-    options: ChatOptions
-    template_variables: Mapping[str, object]
-    as_json: bool
+@dataclass(frozen=True, kw_only=True)
+class Display:
+    as_json: bool = False
     show_drafts: bool = False
+    verbose: bool = False
+    markdown: bool = True
+    verbatim: bool = False  # not even wrapped
 
-    def reply(self, prompt: str | Sequence[Message]) -> Completion:
-        """Ctrl-C ends the reply, whose finish_reason is then "cancelled"."""
-        request = self.runtime.builder.completion_or_chat(prompt, self.template_variables, self.options)
-        with progress("Reading the prompt") as report, Stream(self.runtime.engine, request, report) as stream:
-            try:
-                for piece in stream:
-                    if not self.as_json:
-                        sys.stdout.write(f"{_GREEN}{piece}{_PLAIN}" if self.show_drafts and stream.drafted else piece)
-                        sys.stdout.flush()
-            except KeyboardInterrupt:
-                stream.close()
-            completion = stream.result
-        print(json.dumps(completion.to_dict(), ensure_ascii=False) if self.as_json else "", flush=True)
-        note(summary(completion, self.runtime.ctx_size))
-        return completion
+    def suited_to(self, options: Mapping[str, object]) -> Self:
+        """In a constrained answer, and with control tokens shown, every character matters."""
+        is_exact = any(map(options.get, CONSTRAINTS)) or options.get("skip_special_tokens") is False
+        return replace(self, verbatim=is_exact)
+
+    @property
+    def uses_screen(self) -> bool:
+        return is_terminal(sys.stdout) and not (self.as_json or self.show_drafts or self.verbatim)
+
+
+def _show_on_screen(stream: Stream, display: Display) -> None:
+    from forerun.cli.screen import Screen  # Rich is slow to import, and a pipe does not need it
+
+    screen = Screen(markdown=display.markdown)
+    try:
+        for _ in stream:
+            for section in stream.sections:
+                screen.write(section)
+    finally:
+        screen.close()
+
+
+def _write_pieces(stream: Stream, display: Display) -> None:
+    """A file or a pipe gets exactly what the model wrote."""
+    must_be_printable = sys.stdout.isatty()
+    try:
+        for piece in stream:
+            text = printable(piece) if must_be_printable else piece
+            sys.stdout.write(f"{_GREEN}{text}{_PLAIN}" if display.show_drafts and stream.drafted else text)
+            sys.stdout.flush()
+    finally:
+        print(flush=True)
+
+
+def _as_json(completion: Completion) -> str:
+    """JSON itself escapes only the first 32 control characters."""
+    text = json.dumps(completion.to_dict(), ensure_ascii=False)
+    return CONTROL_CHARACTER.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _tokens(count: int, per_second: float) -> str:
+    tokens = "1 token" if count == 1 else f"{count} tokens"
+    return f"{tokens} at {per_second:.1f}/s" if per_second else tokens
+
+
+def _statistics(timings: Timings) -> str:
+    cached = f" after {timings.cache_n} cached" if timings.cache_n else ""
+    parts = [
+        f"prompt: {_tokens(timings.prompt_n, timings.prompt_per_second)}{cached}",
+        f"reply: {_tokens(timings.predicted_n, timings.predicted_per_second)}",
+    ]
+    if timings.draft_n:
+        share = timings.draft_n_accepted / timings.draft_n
+        parts.append(f"drafts: {timings.draft_n_accepted} of {timings.draft_n} accepted ({share:.0%})")
+    if timings.evicted_n:
+        parts.append(f"evicted: {timings.evicted_n} tokens")
+    return " | ".join(parts)
+
+
+def _note_ending(completion: Completion, is_context_full: bool) -> None:
+    if completion.finish_reason == "cancelled":
+        note("Stopped.")
+    elif completion.finish_reason == "length" and is_context_full:
+        note("The reply was cut off, because the context is full. Raise -c.")
+    elif completion.finish_reason == "length":
+        note("The reply was cut off at max_tokens (-n), or in an endless loop.")
+
+
+def print_reply(runtime: Runtime, request: Generation, display: Display) -> Completion:
+    """Ctrl-C ends the reply, whose finish_reason is then "cancelled"."""
+    with progress("Reading the prompt") as report, Stream(runtime.engine, request, report) as stream:
+        try:
+            if display.uses_screen:
+                _show_on_screen(stream, display)
+            elif display.as_json:
+                for _ in stream:
+                    pass
+            else:
+                _write_pieces(stream, display)
+        except KeyboardInterrupt:
+            stream.close()
+        completion = stream.result
+    if display.as_json:
+        print(_as_json(completion), flush=True)
+    _note_ending(completion, request.length >= runtime.ctx_size)
+    if display.verbose or display.show_drafts:
+        note(_statistics(completion.timings))
+    return completion

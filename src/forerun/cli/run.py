@@ -5,23 +5,27 @@ Its time to the first token is a target, so the slow parts of a start are begun 
 
 import contextlib
 import gc
+import importlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from forerun.cli.flags import PATH, encoding_flag, json_flag, model_argument, think_flag, with_options
 from forerun.cli.input import read_documents, with_constraints_read
 from forerun.cli.models import params_of
-from forerun.cli.output import INTERRUPTED
+from forerun.cli.output import INTERRUPTED, is_terminal
 from forerun.errors import ArgumentError
 from forerun.options import ChatOptions
 from forerun.options.fields import subset
-from forerun.options.params import CONSTRAINTS, CallParams, ModelParams, SamplingParams
+from forerun.options.params import CONSTRAINTS, CallParams, ModelParams, SamplingParams, SpeculationParams
 from forerun.text.sandbox import start_renderer
+
+if TYPE_CHECKING:
+    from forerun.loading.runtime import Runtime
 
 
 def _gather_prompt(prompt: str | None, files: Sequence[Path], encoding: str) -> str | None:
@@ -50,16 +54,34 @@ def _no_garbage_collection() -> Iterator[None]:
         gc.enable()
 
 
+def _load(model: str, params: ModelParams, options: dict[str, Any], sampling: ChatOptions) -> "Runtime":
+    with _no_garbage_collection():
+        start_renderer()
+        from forerun.loading.preload import Preload
+
+        with Preload(model, params) as preload:
+            preload.open_if_local()
+            from forerun.cli.reply import check_flags
+            from forerun.loading.loader import load
+
+            check_flags(options, sampling)
+            if is_terminal(sys.stdout):  # now, while the weights are being packed
+                importlib.import_module("forerun.cli.screen")
+            return load(model, params, preload=preload)
+
+
 @click.command
 @model_argument
 @click.argument("prompt", required=False, help="In quotes. Leave it out to chat.")
 @click.option("-f", "--file", "files", type=PATH, multiple=True, help="A text to put after the prompt; repeatable.")
-@encoding_flag
 @click.option("--system", "-sys", help="The system message.")
 @think_flag
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@click.option("--markdown/--no-markdown", default=True, help="Render the reply's Markdown on a terminal.")
+@click.option("-v", "--verbose", is_flag=True, help="Show the speed and the accepted drafts after each reply.")
 @click.option("--show-drafts", is_flag=True, help="Tint the accepted draft tokens green.")
 @json_flag
+@encoding_flag
 @with_options(ModelParams)
 @with_options(CallParams, only=[*SamplingParams.definitions(), "kv_protect", *CONSTRAINTS])
 def run(
@@ -70,6 +92,8 @@ def run(
     system: str | None,
     think: bool | None,
     raw: bool,
+    markdown: bool,
+    verbose: bool,
     show_drafts: bool,
     as_json: bool,
     **options: Any,
@@ -101,23 +125,24 @@ def run(
     if prompt and prompt.strip() and text != prompt:  # an instruction beside a document
         sampling["kv_protect"] = [*(sampling.get("kv_protect") or ()), prompt]
 
-    with _no_garbage_collection():
-        start_renderer()
-        from forerun.loading.preload import Preload
+    runtime = _load(model, params, options, sampling)
+    from forerun.cli.reply import Display, print_reply
 
-        with Preload(model, params) as preload:
-            preload.open_if_local()
-            from forerun.cli.reply import Replier, check_flags
-            from forerun.loading.loader import load
-
-            check_flags(options, sampling)
-            runtime = load(model, params, preload=preload)
-
-    replier = Replier(runtime, sampling, {} if think is None else {"enable_thinking": think}, as_json, show_drafts)
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    display = Display(as_json=as_json, show_drafts=show_drafts, verbose=verbose, markdown=markdown and not raw)
     if text is None:
-        from forerun.cli.chat import chat
+        from forerun.cli.chat.conversation import Conversation
+        from forerun.cli.chat.loop import chat
+        from forerun.cli.chat.model import ChatModel
+        from forerun.cli.chat.session import Session
 
-        chat(replier, opening)
-    elif replier.reply(text if raw else [*opening, {"role": "user", "content": text}]).finish_reason == "cancelled":
+        chat_model = ChatModel(model, options, runtime)
+        del runtime  # or /model could not free it
+        speculation = SpeculationParams.definitions()  # these are the loaded model's defaults already
+        own = {name: value for name, value in sampling.items() if name not in speculation}
+        chat(Session(chat_model, Conversation(system=system, think=think, options=own), display, encoding))
+        return
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    asked = text if raw else [*opening, {"role": "user", "content": text}]
+    request = runtime.builder.completion_or_chat(asked, {} if think is None else {"enable_thinking": think}, sampling)
+    if print_reply(runtime, request, display.suited_to(sampling)).finish_reason == "cancelled":
         sys.exit(INTERRUPTED)

@@ -70,7 +70,7 @@ class Completion:
 
     @property
     def parsed(self) -> Any:
-        """The answer under json_schema: an object of the type that was given, or plain data. None if there is no whole answer."""
+        """The answer, as the type that json_schema named or as plain data. None if there is no whole answer."""
         return self._parse(self.message["content"]) if self._parse and self.message else None
 
     def to_dict(self) -> dict[str, Any]:

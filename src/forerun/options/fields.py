@@ -36,10 +36,13 @@ class Option:
     kind: Any = None  # the field's type, without None
 
     @property
+    def long_flag(self) -> str:
+        return next(flag for flag in self.flags.replace("/", " ").split() if flag.startswith("--"))
+
+    @property
     def label(self) -> str:
         """How messages name it."""
-        flag = next(flag for flag in self.flags.replace("/", " ").split() if flag.startswith("--"))
-        return f"{self.name} ({flag})"
+        return f"{self.name} ({self.long_flag})"
 
     @property
     def choices(self) -> tuple[str, ...]:

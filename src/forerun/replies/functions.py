@@ -21,7 +21,7 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
-def _parameters(function: Callable[..., Any], label: str) -> dict[str, Any]:
+def _parameters(function: Any, label: str) -> dict[str, Any]:
     try:
         parameters = inspect.signature(function).parameters.values()
         schema = TypeAdapter(function).json_schema(schema_generator=_WithoutTitles)
