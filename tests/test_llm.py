@@ -1,10 +1,20 @@
 import logging
 import math
+import sys
 
 import numpy as np
 import pytest
 
-from forerun import LLM, ArgumentError, ContextLengthError, ForerunError, ForerunWarning, NotEnoughMemoryError, _native
+from forerun import (
+    LLM,
+    ArgumentError,
+    ContextLengthError,
+    ForerunError,
+    ForerunWarning,
+    NotEnoughMemoryError,
+    _native,
+    submitted,
+)
 from forerun.jobs.convert import convert
 from forerun.loading import preload
 from support.tiny import VOCAB_SIZE, edit_json, random_ids
@@ -48,7 +58,11 @@ def test_a_long_prompt_is_refused_with_both_counts(tiny):
     ("options", "message"),
     [
         ({"temprature": 1}, "Unknown option 'temprature'. Did you mean temperature"),
-        ({"threads": 1}, "Unknown option 'threads'"),
+        ({"threads": 1}, "Unknown option 'threads'.*when the model is loaded"),
+        ({"max_new_tokens": 1}, r"Did you mean max_tokens\?$"),
+        ({"tool": []}, "Did you mean tools"),
+        ({"stream": True}, r"Call stream\(\)"),
+        ({"xyzzy": 1}, "The options here are: max_tokens"),
         ({"temperature": -1}, r"temperature \(--temp\) must be a number from 0"),
         ({"temperature": math.nan}, "temperature"),
         ({"temperature": 10**400}, "temperature"),

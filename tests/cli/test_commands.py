@@ -18,21 +18,23 @@ def user(text):
 
 def test_run_streams_the_reply_and_reports_on_standard_error(tiny, llm):
     status, out, error = forerun(
-        "run", tiny(), "Hello", "-n", 21, "--draft-model", tiny(), env=os.environ | {"LC_ALL": "C"}
+        "run", tiny(), "Hello", "-n", 21, "--draft-model", tiny(), "-v", env=os.environ | {"LC_ALL": "C"}
     )
     assert (status, out) == (0, llm.chat(user("Hello"), max_tokens=21).text + "\n")
-    start, end = error.splitlines()
+    start, ending, end = error.splitlines()
     assert "kernels" in start
     assert "drafter: auto (text, draft-simple)" in start
+    assert "cut off at max_tokens" in ending
     assert "reply: 21 tokens" in end
-    named = forerun("run", tiny(), "Hello", "-n", 21, "--draft-model", tiny(), "--spec-type", "draft-simple")
+    named = forerun("run", tiny(), "Hello", "-n", 21, "--draft-model", tiny(), "--spec-type", "draft-simple", "-v")
     assert "drafts: 15 of 15 accepted" in named[2]
 
 
 def test_sampling_flags_reach_the_sampler(tiny, llm):
     flags = "-n 30 --temp 1.5 --top-k 40 --top-p 0.9 --seed 4 --repeat-penalty 1.2"
     flags += " -l 7+3 -l 9-inf --ignore-eos --logprobs 1"
-    _, out, _ = forerun("run", tiny(), "Hello", "--raw", "--json", *flags.split())
+    _, out, error = forerun("run", tiny(), "Hello", "--raw", "--json", *flags.split())
+    assert "reply: " not in error
     options = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 4, "repetition_penalty": 1.2, "ignore_eos": True}
     expected = llm.generate("Hello", max_tokens=30, logit_bias={7: 3, 9: float("-inf")}, **options)
     reply = json.loads(out)

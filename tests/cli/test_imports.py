@@ -9,7 +9,7 @@ import forerun
 
 HEAVY = {
     *("anyio", "asyncio", "fastapi", "filelock", "gguf", "huggingface_hub", "jinja2", "llguidance", "platformdirs"),
-    *("prompt_toolkit", "pydantic", "ray", "rich", "torch", "uvicorn", "yaml"),
+    *("prompt_toolkit", "pydantic", "ray", "rich", "torch", "tqdm", "uvicorn", "yaml"),
     *("forerun.cluster", "forerun.jobs", "forerun.server", "forerun.service", "forerun.training"),
 }
 AFTER_PACKING_STARTS = {"tokenizers", "forerun.engine", "forerun.replies", "forerun.runner", "forerun.speculation"}
@@ -35,8 +35,9 @@ def test_a_reply_needs_no_heavy_library(tiny_gguf, flags):
     assert not imported_by_command("run", tiny_gguf("llama", "q8_0"), "Hi", "-n", 1, *flags) & HEAVY
 
 
-def test_the_version_needs_nothing_of_a_model():
-    assert not imported_by_command("--version") & (HEAVY | FOR_A_MODEL)
+@pytest.mark.parametrize("flag", ["--version", "--help"])
+def test_the_version_and_the_help_need_nothing_of_a_model(flag):
+    assert not imported_by_command(flag) & (HEAVY | FOR_A_MODEL)
 
 
 def test_packing_starts_before_the_engine_is_imported():

@@ -330,7 +330,7 @@ def test_the_command_protects_its_instruction_and_reports_what_it_evicted(tiny, 
     flags = ["-f", document, "--kv-budget", 64, "--eviction", "lru:0.4,h2o:0.6", "-n", 5]
     status, out, _ = run("run", tiny(), "Summarise", *flags, "--json")
     assert (status, json.loads(out)["timings"]["evicted_n"] > 800) == (0, True)
-    assert "evicted: " in run("run", tiny(), "Summarise", *flags)[2]
+    assert "evicted: " in run("run", tiny(), "Summarise", "-v", *flags)[2]
     status, _, log = run("run", tiny(), "Summarise " * 30, *flags)
     assert (status, "of the system prompt and instruction" in log) == (2, True)
 

@@ -54,12 +54,14 @@ def test_methods_classes_and_partials_show_only_what_the_model_must_give():
         def close(self): ...
 
     tools = [Shop().buy, Shop().close, Reading, functools.partial(forecast, city="Oslo")]
+    tools.append(functools.partial(takes_a_socket, peer=None))
     functions = [declaration_of(tool, "tool")["function"] for tool in tools]
     assert [(each["name"], set(each["parameters"]["properties"])) for each in functions] == [
         ("buy", {"item", "count"}),
         ("close", set()),
         ("Reading", {"unit", "is_sure"}),
         ("forecast", {"unit", "days"}),
+        ("takes_a_socket", set()),
     ]
 
 
@@ -94,7 +96,7 @@ def test_a_function_that_no_model_can_call_is_refused(llm, tool, message):
     ids=repr,
 )
 def test_an_answer_is_parsed_as_the_type_that_was_given(llm, kind):
-    reply = llm.chat("Hi", json_schema=kind)
-    assert reply.parsed == TypeAdapter(kind).validate_json(reply.text, strict=True)
-    assert reply.parsed == llm.chat("Hi", json_schema=TypeAdapter(kind)).parsed
+    reply = llm.chat("Hi", json_schema=kind, reasoning_budget=2)
+    assert reply.parsed == TypeAdapter(kind).validate_json(reply.message["content"], strict=True)
+    assert reply.parsed == llm.chat("Hi", json_schema=TypeAdapter(kind), reasoning_budget=2).parsed
     assert json.loads(json.dumps(reply.to_dict()))["text"] == reply.text

@@ -37,7 +37,7 @@ def complete_models(command: click.Command) -> None:
 def completion(context: click.Context, shell: str) -> None:
     """Print the script that makes Tab complete commands, flags and your models.
 
-    Load it from ~/.bashrc or ~/.zshrc with: eval "$(forerun completion bash)"
+    Load it from ~/.bashrc with: eval "$(forerun completion bash)"
 
     Example: forerun completion fish > ~/.config/fish/completions/forerun.fish
     """

@@ -38,6 +38,7 @@ class _Table(markdown.TableElement):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
             assert isinstance(table, Table)
+            table.show_edge = False
             for column in table.columns:
                 column.overflow = "fold"  # and not an ellipsis
             yield table

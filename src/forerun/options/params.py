@@ -124,7 +124,7 @@ class SamplingParams(Params):
     reasoning_budget: int | None = option(
         "--reasoning-budget", "Tokens of reasoning, after which the model must answer.", unset=-1
     )
-    temperature: float = option("--temp --temperature", "0 is greedy.", 0, high=1e6)
+    temperature: float = option("--temp --temperature", "How freely to sample; 0 is greedy.", 0, high=1e6)
     top_k: int = option("--top-k", "Keep the k likeliest tokens; 0 keeps all.", 0, low=-1)
     top_p: float = option("--top-p", "Keep the likeliest tokens up to this mass.", 1, high=1)
     min_p: float = option("--min-p", "Drop tokens below this share of the top probability.", 0, high=1)

@@ -21,8 +21,20 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
+def _unbound_part(partial: functools.partial[Any]) -> Any:
+    """A stand-in that lacks what the partial has set, which may be of a type that JSON cannot hold."""
+    signature = inspect.signature(partial, eval_str=True)
+    free = [parameter for name, parameter in signature.parameters.items() if name not in partial.keywords]
+    stand_in: Any = lambda: None  # noqa: E731
+    stand_in.__signature__ = signature.replace(parameters=free)
+    stand_in.__annotations__ = {each.name: each.annotation for each in free if each.annotation is not each.empty}
+    return stand_in
+
+
 def _parameters(function: Any, label: str) -> dict[str, Any]:
     try:
+        if isinstance(function, functools.partial):
+            function = _unbound_part(function)
         parameters = inspect.signature(function).parameters.values()
         schema = TypeAdapter(function).json_schema(schema_generator=_WithoutTitles)
     except (PydanticUserError, PydanticUndefinedAnnotation, NameError, ValueError) as error:
@@ -37,16 +49,12 @@ def _parameters(function: Any, label: str) -> dict[str, Any]:
 
 
 def describe(function: Callable[..., Any], field: str) -> dict[str, Any]:
-    """A class is described as its constructor. What a `partial` has set by keyword is kept from the model."""
+    """A class is described as its constructor. What a `partial` has set is kept from the model."""
     original = function.func if isinstance(function, functools.partial) else function
     name = getattr(original, "__name__", "")
     if not name.isidentifier():
         raise ArgumentError(f"{field} has no name for the model to call it by. Define it with def.")
     schema = _parameters(function, f"{field} ({name})")
-    if isinstance(function, functools.partial):
-        for keyword in function.keywords:
-            schema["properties"].pop(keyword, None)
-
     docstring = docstring_parser.parse(original.__doc__ or "")
     for documented in docstring.params:
         parameter = schema.get("properties", {}).get(documented.arg_name)
