@@ -173,7 +173,7 @@ def test_a_long_batch_shows_its_progress_where_it_is_seen(llm, monkeypatch, caps
 
 
 def test_results_read_well_and_their_text_stays_text(llm):
-    reply = llm.chat("Hello", regex="<img src=x>")
+    reply = llm.generate("Hello", regex="<img src=x>")
     assert (str(reply), repr(reply)) == ("<img src=x>", "Completion(text='<img src=x>', finish_reason='stop')")
     assert "&lt;img src=x&gt;</pre>" in reply._repr_html_()
     question = {"type": "score", "instructions": "How good?", "criteria": ["<poor>", "good"]}

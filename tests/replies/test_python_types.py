@@ -66,7 +66,7 @@ def test_methods_classes_and_partials_show_only_what_the_model_must_give():
 
 
 def test_a_call_of_a_function_has_arguments_that_it_accepts(llm):
-    [call] = llm.chat("Rain?", tools=[forecast], tool_choice=forecast).tool_calls
+    [call] = llm.chat("Rain?", tools=[forecast], tool_choice=forecast, reasoning_budget=2).tool_calls
     city, unit, days = validate_call(forecast)(**json.loads(call["function"]["arguments"]))
     assert (city in ("Oslo", "Rome"), type(unit), 1 <= days <= 3) == (True, Unit, True)
 

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +33,14 @@ def is_terminal(stream: TextIO) -> bool:
 
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def say(message: str) -> None:
+    """A note among replies, which a terminal gets wrapped at words as they are."""
+    if sys.stderr.isatty():
+        wrapper = textwrap.TextWrapper(shutil.get_terminal_size().columns, break_on_hyphens=False)
+        message = "\n".join(map(wrapper.fill, printable(message).split("\n")))
+    note(message)
 
 
 def _new_bar(label: str) -> "Bar":

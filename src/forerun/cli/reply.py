@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from forerun.cli.output import CONTROL_CHARACTER, is_terminal, note, printable, progress
+from forerun.cli.output import CONTROL_CHARACTER, is_terminal, note, printable, progress, say
+from forerun.engine.cycles import is_cycling
 from forerun.engine.generation import Generation
 from forerun.engine.results import Completion, Timings
 from forerun.engine.stream import Stream
@@ -97,13 +98,12 @@ def _statistics(timings: Timings) -> str:
     return " | ".join(parts)
 
 
-def _note_ending(completion: Completion, is_context_full: bool) -> None:
-    if completion.finish_reason == "cancelled":
-        note("Stopped.")
-    elif completion.finish_reason == "length" and is_context_full:
-        note("The reply was cut off, because the context is full. Raise -c.")
-    elif completion.finish_reason == "length":
-        note("The reply was cut off at max_tokens (-n), or in an endless loop.")
+def _why_cut_off(request: Generation, ctx_size: int) -> str:
+    if request.length >= ctx_size:
+        return "because the context is full. Raise -c."
+    if is_cycling(request.tokens, request.prompt_length):
+        return "because it keeps repeating itself."
+    return "at max_tokens (-n)."
 
 
 def print_reply(runtime: Runtime, request: Generation, display: Display) -> Completion:
@@ -122,7 +122,10 @@ def print_reply(runtime: Runtime, request: Generation, display: Display) -> Comp
         completion = stream.result
     if display.as_json:
         print(_as_json(completion), flush=True)
-    _note_ending(completion, request.length >= runtime.ctx_size)
+    if completion.finish_reason == "cancelled":
+        say("Stopped.")
+    elif completion.finish_reason == "length":
+        say(f"The reply was cut off {_why_cut_off(request, runtime.ctx_size)}")
     if display.verbose or display.show_drafts:
-        note(_statistics(completion.timings))
+        say(_statistics(completion.timings))
     return completion

@@ -10,7 +10,7 @@ from prompt_toolkit.completion import Completer, WordCompleter
 from forerun.cli.chat import settings
 from forerun.cli.chat.editor import FENCE, PATHS, Editor, Entry
 from forerun.cli.chat.session import Session
-from forerun.cli.output import note
+from forerun.cli.output import say
 from forerun.errors import ArgumentError, ForerunError
 
 
@@ -41,11 +41,11 @@ _EXIT = ("/exit", "/quit", "/bye")
 
 def _show_help() -> None:
     for name, command in _COMMANDS.items():
-        note(f"  {name + ' ' + command.usage:<24} {command.help}")
-    note(f"  {'/exit':<24} Leave, as Ctrl-D does.\n")
-    note(f"The value `{settings.DEFAULT}` resets /set, /system and /think. Tab completes.")
-    note(f"For more lines, press Alt-Enter, end a line with \\, or put them between {FENCE}.")
-    note("Ctrl-C stops a reply.")
+        say(f"  {name + ' ' + command.usage:<24} {command.help}")
+    say(f"  {'/exit':<24} Leave, as Ctrl-D does.\n")
+    say(f"The value `{settings.DEFAULT}` resets /set, /system and /think. Tab completes.")
+    say(f"For more lines, press Alt-Enter, end a line with \\, or put them between {FENCE}.")
+    say("Ctrl-C stops a reply.")
 
 
 def _unknown(name: str) -> ArgumentError:
@@ -71,7 +71,7 @@ def _act(session: Session, entry: Entry) -> None:
 def chat(session: Session) -> None:
     completers = {name: command.completer for name, command in _COMMANDS.items()}
     editor = Editor(completers | {"/help": None, "/exit": None})
-    note("Send a message. /help lists the commands, and Ctrl-D leaves.")
+    say("Send a message. /help lists the commands, and Ctrl-D leaves.")
     while True:
         try:
             entry = editor.read()
@@ -84,12 +84,12 @@ def chat(session: Session) -> None:
         try:
             _act(session, entry)
         except ForerunError as error:
-            note(f"error: {error}")
+            say(f"error: {error}")
         except BrokenPipeError:  # nobody reads the replies any more
             raise
         except OSError as error:
-            note(f"error: {error.filename or 'Input or output failed'}: {error.strerror or error}.")
+            say(f"error: {error.filename or 'Input or output failed'}: {error.strerror or error}.")
         except MemoryError:
-            note("error: The system ran out of memory. Use a smaller file, context or model.")
+            say("error: The system ran out of memory. Use a smaller file, context or model.")
         except (KeyboardInterrupt, click.Abort):
-            note("\nStopped.")
+            say("\nStopped.")

@@ -17,7 +17,7 @@ from forerun.cli.chat.model import ChatModel
 from forerun.cli.chat.paths import typed_path
 from forerun.cli.flags import check_encoding
 from forerun.cli.input import read_file
-from forerun.cli.output import note
+from forerun.cli.output import say
 from forerun.cli.reply import Display, print_reply
 from forerun.engine.results import Completion
 from forerun.errors import ArgumentError, ContextLengthError
@@ -50,7 +50,7 @@ class Session:
         if reply.text:
             self._change("the last message and its reply", asked, messages=[*asked.messages, reply.message])
         else:
-            note("There was no reply, so that message was left out.")
+            say("There was no reply, so that message was left out.")
 
     def regenerate(self, _: str) -> None:
         messages = self._conversation.messages
@@ -61,11 +61,11 @@ class Session:
         options = self._conversation.options | {"seed": secrets.randbits(63)}
         reply = self._reply(replace(self._conversation, messages=messages), options)
         if reply.finish_reason == "cancelled" or not reply.text:
-            note("The earlier reply stays.")
+            say("The earlier reply stays.")
             return
         self._change("/regen", self._conversation, messages=[*messages, reply.message])
         if self._model.runtime.builder.params(cast(ChatOptions, options)).temperature == 0:
-            note("At temperature 0, a prompt always gets the same reply. For another, try /set temperature 0.8.")
+            say("At temperature 0, a prompt always gets the same reply. For another, try /set temperature 0.8.")
 
     def undo(self, _: str) -> None:
         if not self._earlier:
@@ -73,12 +73,12 @@ class Session:
         change, self._conversation = self._earlier.pop()
         if change == "/load":  # or a bare /save would write another conversation over that file
             self._file = None
-        note(f"Took back {change}.")
+        say(f"Took back {change}.")
 
     def clear(self, _: str) -> None:
         self._change("/clear", self._conversation, messages=[], attachments=[])
         self._file = None
-        note("The conversation is forgotten. /undo brings it back.")
+        say("The conversation is forgotten. /undo brings it back.")
 
     def set(self, text: str) -> None:
         if not text:
@@ -92,29 +92,29 @@ class Session:
         elif name in settings.SWITCHES:
             switch = {name: settings.parse_switch(name, value or "on")}
             self._display = with_fields(self._display, **switch)
-            note(f"{name} is {settings.shown(switch[name])}.")
+            say(f"{name} is {settings.shown(switch[name])}.")
         else:
             settings.check_name(name)
             if value:
                 options = settings.with_option(self._conversation.options, name, value)
                 self._model.runtime.builder.params(cast(ChatOptions, options))  # which checks token ids
                 self._change(f"/set {name}", self._conversation, options=options)
-            note(f"{name} is {self._shown_option(name)}.")
+            say(f"{name} is {self._shown_option(name)}.")
 
     def system(self, text: str) -> None:
         if text:
             self._change("/system", self._conversation, system=None if text == settings.DEFAULT else text)
         system = self._conversation.system
-        note("The system message is the model's own, if it has one." if system is None else f"System: {system}")
+        say("The system message is the model's own, if it has one." if system is None else f"System: {system}")
 
     def think(self, text: str) -> None:
         if text:
             think = None if text == settings.DEFAULT else settings.parse_switch("/think", text)
             self._change("/think", self._conversation, think=think)
         think = self._conversation.think
-        note("Reasoning is left to the model." if think is None else f"Reasoning is {settings.shown(think)}.")
+        say("Reasoning is left to the model." if think is None else f"Reasoning is {settings.shown(think)}.")
         if text and not self._can_switch_reasoning():
-            note("warning: This model's template has no switch for reasoning, so that changes nothing.")
+            say("warning: This model's template has no switch for reasoning, so that changes nothing.")
 
     def read(self, text: str) -> None:
         flag = _ENCODING_FLAG.search(text)
@@ -127,18 +127,18 @@ class Session:
         except ContextLengthError:
             raise ArgumentError(f"{path.name} does not fit. {self._full_context_advice()}") from None
         self._change("/read", attached)
-        note(f"{path.name} will follow your next message. That takes {tokens:,} of {self._ctx_size:,} tokens.")
+        say(f"{path.name} will follow your next message. That takes {tokens:,} of {self._ctx_size:,} tokens.")
 
     def save(self, text: str) -> None:
         path = self._file if self._file and not text else typed_path(text, "/save FILE")
         if path.exists() and not path.is_file():
             raise ArgumentError(f"{path} is not a plain file. Name one, such as chat.json.")
         if path.exists() and path != self._file and not click.confirm(f"Replace {path}?", err=True):
-            note("Nothing was saved.")
+            say("Nothing was saved.")
             return
         files.save(self._conversation, self._model.name, path)
         self._file = path
-        note(f"Saved {_count(len(self._conversation.messages), 'message')} to {path}.")
+        say(f"Saved {_count(len(self._conversation.messages), 'message')} to {path}.")
 
     def load(self, text: str) -> None:
         path = typed_path(text, "/load FILE")
@@ -153,12 +153,12 @@ class Session:
         self._file = path if is_ours else None
         self._recap(path)
         if model and model != self._model.name:
-            note(f"It was saved with {model:.200}, and goes on with {self._model.name}. /model changes that.")
+            say(f"It was saved with {model:.200}, and goes on with {self._model.name}. /model changes that.")
 
     def model(self, text: str) -> None:
         if text:
             self._model.switch(settings.split_words(text))
-        note(f"The model is {self._model.name}, with a context of {self._ctx_size:,} tokens.")
+        say(f"The model is {self._model.name}, with a context of {self._ctx_size:,} tokens.")
 
     @property
     def _ctx_size(self) -> int:
@@ -197,12 +197,12 @@ class Session:
         values = {name: self._shown_option(name) for name in settings.OPTIONS}
         values |= {name: settings.shown(getattr(self._display, name)) for name in settings.SWITCHES}
         for name, value in values.items():
-            note(f"  {name:<20} {value}")
+            say(f"  {name:<20} {value}")
 
     def _recap(self, path: Path) -> None:
         messages = self._conversation.messages
-        note(f"Loaded {_count(len(messages), 'message')} from {path}.")
+        say(f"Loaded {_count(len(messages), 'message')} from {path}.")
         for name in self._conversation.options:
-            note(f"{name} is {self._shown_option(name)}.")
+            say(f"{name} is {self._shown_option(name)}.")
         for turn in checked_turns(messages)[-_RECAP_MESSAGES:] if messages else ():
-            note(f"  {turn['role']}: {textwrap.shorten(turn['content'] or '', _RECAP_WIDTH, placeholder=' ...')}")
+            say(f"  {turn['role']}: {textwrap.shorten(turn['content'] or '', _RECAP_WIDTH, placeholder=' ...')}")
