@@ -151,6 +151,8 @@ def test_a_plain_list_of_messages_loads_and_keeps_the_settings(session, tmp_path
         ({"version": 2}, "Upgrade Forerun"),
         ({"version": None}, '"version": 1'),
         ({"messages": [{"content": "Hi"}]}, r"messages\[0\] must be a mapping with a 'role'"),
+        ({"messages": [{"role": "User", "content": "Hi"}]}, "has the role 'User'"),
+        ({"messages": [HELLO, {"role": "assistant", "text": "Hi"}]}, r"messages\[1\] has no 'content'"),
         ({"options": {"top_p": 7}}, "top_p"),
         ({"options": {"lora": "x"}}, "lora is set when"),
         ({"sytem": "x"}, "unknown field `sytem`"),

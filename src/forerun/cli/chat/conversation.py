@@ -8,11 +8,13 @@ import msgspec
 
 from forerun.errors import ArgumentError
 from forerun.files import replacing
-from forerun.text.messages import SYSTEM_ROLES, checked_turns
+from forerun.text.messages import SYSTEM_ROLES, Turns, checked_turns
 from forerun.textfile import read_text
 
 FORMAT = "forerun-conversation"
 VERSION = 1
+
+_ROLES = ("user", "assistant", "tool", *SYSTEM_ROLES)
 
 
 class Conversation(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -74,6 +76,17 @@ def _check_version(version: object, path: Path) -> None:
     raise ArgumentError(f'{path} must have "version": {VERSION}, not {version!r:.40}.')
 
 
+def _checked_turns(messages: list[dict[str, Any]]) -> Turns:
+    """Stricter than an API, since these files are edited by hand and a template would pass over a slip."""
+    turns = checked_turns(messages) if messages else []
+    for index, (message, turn) in enumerate(zip(messages, turns, strict=True)):
+        if turn["role"] not in _ROLES:
+            raise ArgumentError(f"messages[{index}] has the role {turn['role']!r:.40}. Use one of {', '.join(_ROLES)}.")
+        if "content" not in message and "tool_calls" not in turn:
+            raise ArgumentError(f"messages[{index}] has no 'content'. Put its text under that name.")
+    return turns
+
+
 def load(path: Path, current: Conversation) -> Loaded:
     """Another program's messages take the current settings."""
     content = _read_object(path)
@@ -86,7 +99,7 @@ def load(path: Path, current: Conversation) -> Loaded:
         content = {"system": current.system, "think": current.think, "options": current.options} | given
     try:
         loaded = msgspec.convert(content, Conversation)
-        turns = checked_turns(loaded.messages) if loaded.messages else []
+        turns = _checked_turns(loaded.messages)
     except (msgspec.ValidationError, ArgumentError) as error:
         raise ArgumentError(f"{path} cannot be loaded: {str(error).rstrip('.')}.") from None
     if turns and turns[0]["role"] in SYSTEM_ROLES:
