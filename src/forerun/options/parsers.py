@@ -149,7 +149,7 @@ def json_schema(value: Any) -> AnswerSchema:
         written = given if isinstance(given, str) else json.dumps(given)
         schema = json.loads(written.lstrip("\ufeff"), parse_constant=int)  # NaN is no JSON
     except (TypeError, ValueError, RuntimeError, NameError) as error:
-        raise ParseError(error) from None
+        raise ParseError(str(error).partition("\n")[0]) from None
     return AnswerSchema(convert(schema, dict), parse)
 
 
