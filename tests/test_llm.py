@@ -1,10 +1,20 @@
 import logging
 import math
+import sys
 
 import numpy as np
 import pytest
 
-from forerun import LLM, ArgumentError, ContextLengthError, ForerunError, ForerunWarning, NotEnoughMemoryError, _native
+from forerun import (
+    LLM,
+    ArgumentError,
+    ContextLengthError,
+    ForerunError,
+    ForerunWarning,
+    NotEnoughMemoryError,
+    _native,
+    submitted,
+)
 from forerun.jobs.convert import convert
 from forerun.loading import preload
 from support.tiny import VOCAB_SIZE, edit_json, random_ids
@@ -48,7 +58,11 @@ def test_a_long_prompt_is_refused_with_both_counts(tiny):
     ("options", "message"),
     [
         ({"temprature": 1}, "Unknown option 'temprature'. Did you mean temperature"),
-        ({"threads": 1}, "Unknown option 'threads'"),
+        ({"threads": 1}, "Unknown option 'threads'.*when the model is loaded"),
+        ({"max_new_tokens": 1}, r"Did you mean max_tokens\?$"),
+        ({"tool": []}, "Did you mean tools"),
+        ({"stream": True}, r"Call stream\(\)"),
+        ({"xyzzy": 1}, "The options here are: max_tokens"),
         ({"temperature": -1}, r"temperature \(--temp\) must be a number from 0"),
         ({"temperature": math.nan}, "temperature"),
         ({"temperature": 10**400}, "temperature"),
@@ -132,3 +146,37 @@ def test_loading_logs_kernels_threads_and_drafter_in_one_line(tiny, caplog):
     assert f"{_native.instruction_sets()[0]} kernels, 3 threads, drafter: auto (text, draft-simple)" in line
     with pytest.raises(ForerunError, match="closed"):
         llm.generate("a")
+
+
+@pytest.mark.parametrize(("name", "hint"), [("n_ctx", r"ctx_size\?$"), ("temperature", "given with each call")])
+def test_a_keyword_from_elsewhere_leads_to_ours(name, hint):
+    with pytest.raises(ArgumentError, match=hint):
+        LLM("absent.gguf", **{name: 1})
+
+
+def test_chat_takes_a_text_as_the_users_message(llm):
+    reply = llm.chat("Hello", max_tokens=8)
+    assert reply.token_ids == llm.chat([{"role": "user", "content": "Hello"}], max_tokens=8).token_ids
+    assert reply.token_ids != llm.generate("Hello", max_tokens=8).token_ids
+
+
+@pytest.mark.parametrize(
+    ("progress_bar", "is_terminal", "shown"),
+    [(None, False, False), (None, True, True), (False, True, False), (True, False, True)],
+)
+def test_a_long_batch_shows_its_progress_where_it_is_seen(llm, monkeypatch, capsys, progress_bar, is_terminal, shown):
+    monkeypatch.setattr(submitted, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    replies = llm.generate_batch(["a", "b", "c"], max_tokens=4, progress_bar=progress_bar)
+    assert replies[2].token_ids == llm.generate("c", max_tokens=4).token_ids
+    assert ("3/3" in capsys.readouterr().err) == shown
+
+
+def test_results_read_well_and_their_text_stays_text(llm):
+    reply = llm.generate("Hello", regex="<img src=x>")
+    assert (str(reply), repr(reply)) == ("<img src=x>", "Completion(text='<img src=x>', finish_reason='stop')")
+    assert "&lt;img src=x&gt;</pre>" in reply._repr_html_()
+    question = {"type": "score", "instructions": "How good?", "criteria": ["<poor>", "good"]}
+    decision = llm.decide("Fine.", {"<q>": question})
+    share = decision.answers["<q>"].probabilities["0"]
+    assert f"<caption>&lt;q&gt;</caption><tr><th>&lt;poor&gt;</th><td>{share:.1%}</td>" in decision._repr_html_()

@@ -103,7 +103,6 @@ class NgramParams(Params):
     )
 
 
-# A dataclass lists the fields of its last base first, and so does --help.
 @dataclass(frozen=True, kw_only=True)
 class ModelParams(NgramParams, SpeculationParams, LoadParams):
     chat_template: Name | None = _path(
@@ -125,7 +124,7 @@ class SamplingParams(Params):
     reasoning_budget: int | None = option(
         "--reasoning-budget", "Tokens of reasoning, after which the model must answer.", unset=-1
     )
-    temperature: float = option("--temp --temperature", "0 is greedy.", 0, high=1e6)
+    temperature: float = option("--temp --temperature", "How freely to sample; 0 is greedy.", 0, high=1e6)
     top_k: int = option("--top-k", "Keep the k likeliest tokens; 0 keeps all.", 0, low=-1)
     top_p: float = option("--top-p", "Keep the likeliest tokens up to this mass.", 1, high=1)
     min_p: float = option("--min-p", "Drop tokens below this share of the top probability.", 0, high=1)
@@ -169,7 +168,7 @@ class CallParams(SpeculationParams, SamplingParams):
         "-j --json-schema",
         "The answer must fit this schema: its text, or a file.",
         parse=parsers.json_schema,
-        must_be="a JSON schema (an object, or its text), or in Python a pydantic class",
+        must_be="a JSON schema (an object, or its text), or in Python a type that pydantic can describe",
     )
     regex: str | None = option(
         "--regex", "The whole answer must match this.", parse=parsers.text, must_be="a regular expression, as text"
