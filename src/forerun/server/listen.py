@@ -17,6 +17,7 @@ from forerun.service.errors import ApiError
 from forerun.service.service import Service
 
 _DRAIN_SECONDS = 60
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # browsers refuse to open "all addresses"
 
 
 class _Server(uvicorn.Server):
@@ -63,8 +64,13 @@ def bind(host: str, port: int, *, may_expose: bool) -> socket.socket:
     return bound
 
 
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def announce(host: str, port: int) -> None:
-    logging.getLogger("forerun").info("serving on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+    page = _url(_LOOPBACK_OF.get(host, host), port)
+    logging.getLogger("forerun").info("serving on %s/v1 with the page at %s/", _url(host, port), page)
 
 
 def serve(service: Service, bound: socket.socket, access: Access) -> None:

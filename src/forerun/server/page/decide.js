@@ -1,75 +1,97 @@
-import { add, byId, call } from "./common.js";
+// The Decide tab: asks its questions, and marks the answers stale once they no longer belong to the form.
 
-const HINTS = { choice: "One on each line, as id or id=description", score: "One level on each line, from the lowest" };
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
+import { addAnswer } from "./answers.js";
+import { OVERFLOW, post } from "./api.js";
+import { byId, setText, singleClick } from "./dom.js";
+import { chosenModel, refreshModels } from "./models.js";
+import { addQuestionFields, blankQuestion, requestQuestions } from "./questions.js";
+import { onRedraw, redraw, redrawNow } from "./redraw.js";
+import { load, save } from "./storage.js";
+
+const form = load("decide") ?? { state: "", questions: [blankQuestion()], result: null };
 let running = null; // the AbortController of the request
+let wasStopped = false;
 
-function addQuestion() {
-  const box = byId("questions").appendChild(byId("question").content.firstElementChild.cloneNode(true));
-  const { kind, options, drop } = box.elements;
-  kind.addEventListener("change", () => {
-    options.required = kind.value !== "noul";
-    options.parentElement.hidden = !options.required;
-    options.placeholder = HINTS[kind.value] ?? "";
-  });
-  drop.addEventListener("click", () => {
-    box.remove();
-    byId("more").focus();
-  });
-  return box;
+const snapshot = () => structuredClone({ state: form.state, questions: form.questions, model: chosenModel() });
+
+function formChanged() {
+  save("decide", form);
+  redraw();
 }
 
-function questionIn({ elements: { instructions, kind, options } }) {
-  const question = { type: kind.value, instructions: instructions.value };
-  const lines = options.value.split("\n").map((line) => line.trim()).filter(Boolean);
-  if (options.required && !lines.length) throw new Error(`“${instructions.value}” needs options, one on each line.`);
-  if (kind.value !== "choice") return kind.value === "score" ? { ...question, criteria: lines } : question;
-  const pairs = lines.map((line) => line.split(/\s*(?<![<>!])=\s*(.*)/, 2)).map(([id, text]) => [id, text || null]);
-  if (new Map(pairs).size < pairs.length) throw new Error(`Two options of “${instructions.value}” have one id.`);
-  return { ...question, criteria: Object.fromEntries(pairs) };
-}
-
-function showAnswer(question, { noul, probabilities, legend, confidence, score, label_mass: mass }) {
-  const article = add(byId("answers"), "article");
-  const options = Object.entries(probabilities ?? { yes: noul, no: 1 - noul });
-  const best = options.reduce((a, b) => (b[1] > a[1] ? b : a))[0];
-  add(article, "h2", "", question.instructions);
-  for (const [id, probability] of options) {
-    const row = add(article, "label", id === best ? "option chosen" : "option");
-    add(row, "span", "", legend?.[id] ?? id);
-    add(row, "progress").value = probability;
-    add(row, "span", "", percent(probability));
+/** The server's messages name the fields and options of its API. */
+function inThePagesTerms({ message, code }) {
+  if (code === OVERFLOW) {
+    const part = message.startsWith("state") ? "text is" : "text and questions are";
+    return `The ${part} too long for the model's context. Use less, or start the server with a larger --ctx-size.`;
   }
-  const notes = [
-    score !== undefined && `score ${score.toFixed(2)}`,
-    confidence !== undefined && `confidence ${confidence.toFixed(2)}`,
-    mass !== undefined && `${percent(mass)} of the model's answer was an option`,
-  ];
-  add(article, "div", "speed", notes.filter(Boolean).join(" · "));
+  return message
+    .replace(/^questions\.q(\d+)\S*/, "Question $1")
+    .replace(/^questions\b/, "The questions")
+    .replace(/^state\b/, "The text")
+    .replace(", or lower rotations", "");
+}
+
+function drawAnswers() {
+  byId("answers").replaceChildren();
+  const { asked, answers } = form.result ?? {};
+  asked?.questions.forEach((question, place) => addAnswer(byId("answers"), question, answers[`q${place + 1}`]));
 }
 
 async function decide() {
+  if (running) return;
   running = new AbortController();
-  byId("ask").textContent = "Stop";
-  byId("error").textContent = byId("answers").textContent = "";
+  wasStopped = false;
+  byId("decision-problem").textContent = "";
+  redrawNow();
   try {
-    const questions = Object.fromEntries([...byId("questions").children].map((box, i) => [`q${i + 1}`, questionIn(box)]));
-    if (!questions.q1) throw new Error("Add a question first.");
-    const body = JSON.stringify({ state: byId("state").value, questions });
-    const { answers } = await (await call("v1/systemone", { method: "POST", body, signal: running.signal })).json();
-    for (const [id, question] of Object.entries(questions)) showAnswer(question, answers[id]);
-    byId("answers").scrollIntoView({ block: "nearest" });
+    const asked = snapshot();
+    const body = JSON.stringify({ ...asked, questions: requestQuestions(asked.questions) });
+    const { model, answers } = await post("v1/systemone", body, running.signal);
+    form.result = { asked, model, answers };
+    drawAnswers();
+    byId("results").scrollIntoView({ block: "nearest" });
   } catch (error) {
-    if (!running.signal.aborted) byId("error").textContent = error.message;
+    wasStopped = running.signal.aborted;
+    if (!wasStopped) byId("decision-problem").textContent = inThePagesTerms(error);
+    refreshModels();
   }
   running = null;
-  byId("ask").textContent = "Decide";
+  if (document.activeElement === byId("stop-deciding")) byId("ask").focus();
+  formChanged();
 }
 
-byId("decide").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (running) running.abort();
-  else decide();
+function status() {
+  if (running) return "Deciding…";
+  if (wasStopped) return "You stopped this decision.";
+  return form.result ? `Answered by ${form.result.model}` : "The answers will appear here.";
+}
+
+onRedraw(() => {
+  if (byId("decide").hidden) return;
+  const isStale = Boolean(form.result) && JSON.stringify(form.result.asked) !== JSON.stringify(snapshot());
+  byId("stale").hidden = !isStale || Boolean(running);
+  byId("answers").classList.toggle("stale", isStale);
+  byId("stop-deciding").hidden = !running;
+  byId("ask").ariaDisabled = Boolean(running); // `disabled` would drop the focus
+  setText(byId("decision-status"), status());
 });
-byId("more").addEventListener("click", () => addQuestion().elements.instructions.focus());
-addQuestion();
+
+byId("state").value = form.state;
+byId("state").addEventListener("input", ({ target }) => {
+  form.state = target.value;
+  formChanged();
+});
+byId("add-question").addEventListener("click", () => {
+  form.questions.push(blankQuestion());
+  addQuestionFields(form.questions, form.questions.at(-1), formChanged).focus();
+  formChanged();
+});
+byId("decision").addEventListener("submit", (event) => {
+  event.preventDefault();
+  decide();
+});
+byId("stop-deciding").addEventListener("click", singleClick(() => running?.abort()));
+document.addEventListener("keydown", (event) => event.key === "Escape" && !byId("decide").hidden && running?.abort());
+for (const question of form.questions) addQuestionFields(form.questions, question, formChanged);
+drawAnswers();

@@ -1,127 +1,79 @@
-// The Markdown that chat models write, as DOM nodes. No text is ever parsed as HTML.
-// A span is {text, at}: it keeps its offset in the reply, so that drafted text can be tinted wherever it ends up.
+// Shows a reply's Markdown. The server parses it, and sends a tree of elements and text.
 
-const FENCE = /^(\s*)(`{3,}(?=[^`]*$)|~{3,})/;
-const HEADING = /^(#{1,6})\s+/;
-const RULE = /^\s*([-*_])(\s*\1){2,}\s*$/;
-const QUOTE = /^\s*> ?/;
-const ITEM = /^(\s*)(?:[-*+]|(\d{1,9})[.)])\s+/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_[\]#|~])/,
-    /(?<ticks>`{1,3})(?<code>.+?)\k<ticks>/,
-    /\[(?<a>[^[\]]+)\]\((?<url>https?:\/\/(?:[^\s()]|\([^\s()]*\))+)\)/,
-    /\*\*(?<strong>\S(?:.*?\S)??)\*\*(?!\*)/,
-    /~~(?<del>\S(?:.*?\S)??)~~/,
-    /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_](?:.*?[^\s*_])??)\k<mark>(?![\w*])/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "dg",
-);
-const DEEPEST = 16;
+import { post } from "./api.js";
+import { addCopyButton } from "./clipboard.js";
+import { add } from "./dom.js";
+import { connections } from "./models.js";
+import { patchChildren } from "./patch.js";
+import { redraw } from "./redraw.js";
+import { Tinter } from "./tint.js";
 
-const cut = (span, from, to) => ({ text: span.text.slice(from, to), at: span.at + from });
-const indentOf = (line) => line.text.search(/\S|$/);
-const dedent = (line, width) => cut(line, Math.min(width, indentOf(line)));
-const add = (parent, tag) => parent.appendChild(document.createElement(tag));
+const MATHML = "http://www.w3.org/1998/Math/MathML";
+const XHTML = "http://www.w3.org/1999/xhtml";
+// Parsing shares the processor with the model, so it rests this many times as long as it took.
+const REST_RATIO = 5;
+const LONGEST_REST_MS = 1000;
 
-function split(span, separator) {
-  let from = 0;
-  return span.text.split(separator).map((text) => cut(span, from, (from += text.length + 1) - 1));
+function addCodeFrame(parent, language) {
+  const frame = add(parent, "figure", "code");
+  const caption = add(frame, "figcaption", "", language);
+  const codeBeside = (button) => button.closest("figure").querySelector("pre").textContent.replace(/\n$/, "");
+  addCopyButton(caption, "Copy code", codeBeside);
+  return frame;
 }
 
-class Writer {
-  constructor(drafted) {
-    this.drafted = drafted;
+function build(parent, node, tinter) {
+  const isMath = parent.namespaceURI === MATHML;
+  if (typeof node === "string") return isMath ? parent.append(node) : tinter.append(parent, node);
+  const { tag, attributes, children } = node;
+  const element = document.createElementNS(isMath || tag === "math" ? MATHML : XHTML, tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  const language = attributes["data-language"];
+  tinter.skip(attributes.alttext ?? language ?? "");
+  for (const child of children) build(element, child, tinter);
+  (tag === "pre" ? addCodeFrame(parent, language) : parent).append(element);
+}
+
+export class MarkdownView {
+  #element;
+  #parsed = { text: "", nodes: [] };
+  #isParsing = false;
+  #failedAt = null; // the count of connections when the server last refused
+  #shown = null; // the parse and the plain rest that the element has
+
+  constructor(element) {
+    this.#element = element;
   }
 
-  text(parent, { text, at }) {
-    for (let from = 0, to = 1; from < text.length; to++) {
-      if (to < text.length && this.drafted[at + to] === this.drafted[at + from]) continue;
-      const holder = this.drafted[at + from] ? Object.assign(add(parent, "span"), { className: "drafted" }) : parent;
-      holder.append(text.slice(from, to));
-      from = to;
-    }
+  /** What the server cannot parse is shown as plain text, after what it has parsed. */
+  draw({ text, drafted }) {
+    if (!text.startsWith(this.#parsed.text)) this.#parsed = { text: "", nodes: [] };
+    const hasFailed = this.#failedAt === connections;
+    if (text !== this.#parsed.text && !hasFailed && !this.#isParsing) this.#parse(text);
+    const rest = hasFailed ? text.slice(this.#parsed.text.length) : "";
+    if (this.#shown?.parsed === this.#parsed && this.#shown.rest === rest) return;
+    const fresh = document.createElement("div");
+    const tinter = new Tinter(this.#parsed.text, drafted);
+    for (const node of this.#parsed.nodes) build(fresh, node, tinter);
+    if (rest) add(fresh, "p", "plain", rest);
+    this.#shown = patchChildren(this.#element, fresh) ? { parsed: this.#parsed, rest } : null;
   }
 
-  inline(parent, span) {
-    let done = 0;
-    for (const match of span.text.matchAll(INLINE)) {
-      this.text(parent, cut(span, done, match.index));
-      done = match.index + match[0].length;
-      const kind = ["escaped", "code", "a", "strong", "del", "em"].find((name) => match.groups[name]);
-      const inner = cut(span, ...match.indices.groups[kind]);
-      const element = kind === "escaped" ? parent : add(parent, kind);
-      if (kind === "a") Object.assign(element, { href: match.groups.url, target: "_blank", rel: "noreferrer" });
-      if (kind === "code") this.text(element, inner);
-      else this.inline(element, inner);
+  async #parse(text) {
+    this.#isParsing = true;
+    const start = performance.now();
+    try {
+      const { nodes } = await post("page/markdown", text);
+      this.#parsed = { text, nodes };
+    } catch {
+      this.#failedAt = connections;
     }
-    this.text(parent, cut(span, done));
-  }
-
-  // Takes its lines from the front of the array.
-  blocks(parent, lines, depth) {
-    const takeWhile = (test) => {
-      const end = lines.findIndex((line) => !test(line));
-      return lines.splice(0, end < 0 ? lines.length : end);
-    };
-    let paragraph = null;
-    let list = null;
-    while (lines.length) {
-      const line = lines.shift();
-      const [openParagraph, openList] = [paragraph, list];
-      let match;
-      paragraph = list = null;
-      if (!line.text.trim()) {
-        list = openList;
-      } else if ((match = FENCE.exec(line.text))) {
-        const code = add(add(parent, "pre"), "code");
-        const closing = new RegExp(`^\\s*${match[2]}+\\s*$`);
-        for (const each of takeWhile(({ text }) => !closing.test(text))) {
-          this.text(code, dedent(each, match[1].length));
-          code.append("\n");
-        }
-        lines.shift();
-      } else if ((match = HEADING.exec(line.text))) {
-        this.inline(add(parent, `h${Math.min(6, match[1].length + 1)}`), cut(line, match[0].length));
-      } else if (RULE.test(line.text)) {
-        add(parent, "hr");
-      } else if (depth < DEEPEST && QUOTE.test(line.text)) {
-        const quoted = [line, ...takeWhile(({ text }) => QUOTE.test(text))];
-        const inner = quoted.map((each) => cut(each, QUOTE.exec(each.text)[0].length));
-        this.blocks(add(parent, "blockquote"), inner, depth + 1);
-      } else if (depth < DEEPEST && (match = ITEM.exec(line.text))) {
-        const tag = match[2] ? "ol" : "ul";
-        list = openList?.localName === tag ? openList : add(parent, tag);
-        if (match[2] && list !== openList) list.start = Number(match[2]);
-        const inner = takeWhile((each) => !each.text.trim() || indentOf(each) > match[1].length);
-        const width = match[0].length;
-        this.blocks(add(list, "li"), [cut(line, width), ...inner.map((each) => dedent(each, width))], depth + 1);
-      } else if (line.text.includes("|") && TABLE_RULE.test(lines[0]?.text ?? "")) {
-        const rows = takeWhile(({ text }) => text.includes("|")).slice(1);
-        this.table(add(parent, "table"), [line, ...rows]);
-      } else {
-        openParagraph?.append("\n");
-        paragraph = openParagraph ?? add(parent, "p");
-        this.inline(paragraph, line);
-      }
-    }
-  }
-
-  table(table, lines) {
-    for (const line of lines) {
-      const row = table.insertRow();
-      const inside = cut(line, /^\s*\|?/.exec(line.text)[0].length, line.text.search(/\|?\s*$/));
-      for (const cell of split(inside, /(?<!\\)\|/)) this.inline(add(row, line === lines[0] ? "th" : "td"), cell);
-    }
+    redraw();
+    const rest = Math.min(REST_RATIO * (performance.now() - start), LONGEST_REST_MS);
+    await new Promise((resolve) => setTimeout(resolve, rest));
+    this.#isParsing = false;
+    redraw();
   }
 }
 
-// drafted[i] says whether character i came from a draft.
-export function renderMarkdown(text, drafted = []) {
-  const fragment = document.createDocumentFragment();
-  new Writer(drafted).blocks(fragment, split({ text, at: 0 }, "\n"), 0);
-  return fragment;
-}
+document.addEventListener("selectionchange", redraw); // for changes that wait on a selection

@@ -1,27 +1,17 @@
-import "./chat.js";
-import { byId, call, settings, showSettings } from "./common.js";
+// Starts the page. Each view wires itself up as it is imported.
+
+import "./composer.js";
 import "./decide.js";
+import "./meter.js";
+import "./sidebar.js";
+import "./transcript.js";
+import { isWriting } from "./generation.js";
+import { followOtherTabs } from "./history.js";
+import { drawIcons } from "./icons.js";
+import { refreshModels } from "./models.js";
+import { followAddress } from "./routes.js";
 
-const tabs = document.querySelectorAll("[role=tab]");
-
-function showTab(name) {
-  for (const tab of tabs) tab.setAttribute("aria-selected", tab.value === name);
-  for (const part of document.querySelectorAll("[data-tab]")) part.hidden = part.dataset.tab !== name;
-  byId("error").textContent = "";
-}
-
-async function showModel() {
-  try {
-    const { data } = await (await call("v1/models")).json();
-    const chats = data.filter((model) => model.kind === "chat");
-    byId("model").replaceChildren(...(chats.length ? chats : data).map((model) => new Option(model.id)));
-    byId("error").textContent = "";
-  } catch (error) {
-    byId("error").textContent = error.message;
-  }
-}
-
-for (const tab of tabs) tab.addEventListener("click", () => showTab(tab.value));
-byId("toggle").addEventListener("click", () => showSettings(byId("settings").hidden));
-settings.key.addEventListener("change", showModel);
-showModel();
+drawIcons(document);
+followOtherTabs(isWriting);
+followAddress();
+refreshModels();
