@@ -363,6 +363,8 @@ def test_a_full_context_offers_ways_on(page):
     expect(page.locator(".boundary + .user .bubble")).to_have_text(second)
     button(page, "Edit the message").click()
     expect(field(page, "Edited text").last).to_be_focused()
+    button(page, "Include them").click()
+    expect(page.locator(".boundary")).to_have_count(0)
 
 
 def test_a_reply_that_fills_the_context_goes_on_without_the_oldest_messages(page, server):

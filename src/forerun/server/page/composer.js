@@ -74,7 +74,9 @@ byId("picker").addEventListener("change", ({ target }) => {
   attach([...target.files]);
   target.value = ""; // so that the same file can be chosen again
 });
-byId("chat").addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+byId("chat").addEventListener("dragover", (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+});
 byId("chat").addEventListener("drop", (event) => {
   if (!event.dataTransfer.files.length) return;
   event.preventDefault();

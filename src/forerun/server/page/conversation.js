@@ -16,7 +16,7 @@ export class Conversation {
   updated = Date.now();
   messages = []; // each has its place here as `id`, and that of the message before it as `parent`
   leaf = null; // the id of the last message that is shown
-  leftOut = 0; // how many of the oldest messages the model is no longer sent
+  lastLeftOut = null; // the id of a reply: it and the messages before it are no longer sent to the model
   unsent = { text: "", files: [] };
 
   constructor(saved = {}) {
@@ -39,9 +39,9 @@ export class Conversation {
     return !this.messages.length && !this.unsent.text && !this.unsent.files.length;
   }
 
-  /** The place in the path of the first message that the model is sent. The newest question always is. */
+  /** The place in the path of the first message that the model is sent. */
   get firstSent() {
-    return Math.max(0, Math.min(this.leftOut, this.path.length - 2));
+    return this.path.findIndex((message) => message.id === this.lastLeftOut) + 1;
   }
 
   get canLeaveOut() {
@@ -51,7 +51,8 @@ export class Conversation {
   /** Half of the earlier exchanges at once, so that the prompt cache serves the next several turns. */
   leaveOutOldest() {
     const exchanges = (this.path.length - 2 - this.firstSent) / 2;
-    this.leftOut = this.firstSent + 2 * Math.ceil(exchanges / 2);
+    const firstKept = this.firstSent + 2 * Math.ceil(exchanges / 2);
+    this.lastLeftOut = this.path[firstKept].parent;
   }
 
   add(parent, fields) {

@@ -44,7 +44,9 @@ function repeatsAnother(conversation, reply) {
 export function endingOf(conversation, reply) {
   const { ending, error } = reply;
   if (ending === "full" || error?.code === OVERFLOW) return outOfContext(conversation, reply);
-  const actions = reply.text.trim() ? { Continue: () => resume(conversation) } : { "Try again": () => retry(conversation) };
+  const actions = reply.text.trim()
+    ? { Continue: () => resume(conversation) }
+    : { "Try again": () => retry(conversation) };
   if (error) {
     const label = labelOf(error.param);
     if (!label) return { message: error.message, actions, isFault: true };

@@ -100,14 +100,14 @@ export function retry(conversation) {
 
 /** Leaves out the oldest messages until the rest fits. If nothing helps, none is left out. */
 export async function makeRoom(conversation) {
-  const before = conversation.leftOut;
+  const before = conversation.lastLeftOut;
   const reply = conversation.path.at(-1);
   while (conversation.canLeaveOut) {
     conversation.leaveOutOldest();
     await resume(conversation);
     if (reply.error?.code !== OVERFLOW) return;
   }
-  conversation.leftOut = before;
+  conversation.lastLeftOut = before;
   reply.error.isAlone = true;
   changed(conversation);
 }

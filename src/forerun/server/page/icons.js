@@ -39,5 +39,6 @@ export function addIconButton(parent, name, label, onClick) {
 
 /** Gives each element with `data-icon` its icon. */
 export function drawIcons(root) {
-  for (const element of root.querySelectorAll("[data-icon]:not(:has(svg))")) element.prepend(icon(element.dataset.icon));
+  const bare = root.querySelectorAll("[data-icon]:not(:has(svg))");
+  for (const element of bare) element.prepend(icon(element.dataset.icon));
 }

@@ -20,5 +20,6 @@ onRedraw(() => {
   byId("context").hidden = !size || !used;
   if (!size) return;
   Object.assign(meter, { max: size, high: NEARLY_FULL * size, optimum: 0, value: used });
-  setText(caption, `${used.toLocaleString("en")} of ${size.toLocaleString("en")} tokens`);
+  const bound = current.path.at(-1)?.contextUsed ? "" : "Over ";
+  setText(caption, `${bound}${used.toLocaleString("en")} of ${size.toLocaleString("en")} tokens`);
 });

@@ -29,8 +29,8 @@ function complaintAbout(question) {
 function criteriaOf(question) {
   const options = optionsOf(question);
   if (question.kind === "score") return options.map((option) => option.name);
-  if (question.kind === "choice") return Object.fromEntries(options.map((each) => [each.name, each.description || null]));
-  return undefined;
+  if (question.kind === "noul") return undefined;
+  return Object.fromEntries(options.map(({ name, description }) => [name, description || null]));
 }
 
 /** The request's `questions`, named q1, q2 and so on. Throws what the user should mend. */
@@ -39,7 +39,8 @@ export function requestQuestions(questions) {
   const entries = questions.map((question, place) => {
     const complaint = complaintAbout(question);
     if (complaint) throw new Error(`Question ${place + 1} ${complaint}`);
-    return [`q${place + 1}`, { type: question.kind, instructions: question.instructions, criteria: criteriaOf(question) }];
+    const { kind, instructions } = question;
+    return [`q${place + 1}`, { type: kind, instructions, criteria: criteriaOf(question) }];
   });
   return Object.fromEntries(entries);
 }

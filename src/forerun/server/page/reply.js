@@ -35,7 +35,9 @@ function drawEnding(element, ending, isLast) {
   if (!ending) return;
   const notice = add(element, "div", ending.isFault ? "notice fault" : "notice");
   add(notice, "p", "", ending.message);
-  for (const [label, action] of actions) add(notice, "button", "", label).addEventListener("click", leavingAction(action));
+  for (const [label, action] of actions) {
+    add(notice, "button", "", label).addEventListener("click", leavingAction(action));
+  }
 }
 
 export function replyView(conversation, reply) {

@@ -18,7 +18,7 @@ let shown = { id: null, count: 0 };
 const boundary = Object.assign(document.createElement("div"), { className: "boundary note" });
 add(boundary, "span", "", "The model no longer sees the messages above.");
 add(boundary, "button", "quiet", "Include them").addEventListener("click", () => {
-  current.leftOut = 0;
+  current.lastLeftOut = null;
   changed(current);
   byId("message").focus();
 });
