@@ -233,6 +233,13 @@ def test_a_text_file_goes_with_the_message_and_others_are_refused(page):
     assert contents(sent[0]) == ['<file name="<i>menu.txt">\ncafé\nthé\n</file>\n\nWhich?']
 
 
+def test_a_file_may_be_dropped_on_the_chat(page):
+    dropped = page.evaluate_handle("new DataTransfer()")
+    dropped.evaluate("(transfer) => transfer.items.add(new File(['one\\ntwo'], 'notes.txt'))")
+    field(page, "Message").dispatch_event("drop", {"dataTransfer": dropped})
+    expect(page.locator(".file > span")).to_have_text(["notes.txt", "2 lines"])
+
+
 def test_markdown_is_shown_and_copied_and_nothing_runs_as_script(page):
     start_fed_reply(page, ATTACK)
     feed(page, *MARKDOWN, is_drafted=lambda letter: letter in "ol")
@@ -338,6 +345,17 @@ def test_a_refused_setting_is_named_as_the_page_names_it(page):
     change_settings(page, {"Temperature": ""})
     button(page, "Try again").click()
     expect_replies(page, "Yes.")
+
+
+def test_thinking_and_drafting_can_be_switched_off(page):
+    sent = watch_requests(page)
+    button(page, "Settings").click()
+    for name in ("Thinking", "Drafting"):
+        page.get_by_role("combobox", name=name).select_option("off")
+    page.keyboard.press("Escape")
+    say(page, "Hello")
+    expect_replies(page, "Yes.")
+    assert (sent[0]["enable_thinking"], sent[0]["spec_type"]) == (False, "none")
 
 
 def test_a_full_context_offers_ways_on(page):

@@ -58,6 +58,11 @@ def test_mathematics_is_found_in_each_spelling(written, display):
     assert (math["attributes"]["display"], text_of(nodes)) == (display, "Soa<b holds")
 
 
+def test_aligned_equations_get_a_row_each():
+    nodes = render(r"$$\begin{aligned} a &= 1 \\ b &= 2 \end{aligned}$$")
+    assert [text_of([each]) for each in elements(nodes) if each["tag"] == "mtr"] == ["a=1", "b=2"]
+
+
 def test_tex_cannot_link_or_style():
     nodes = render(r"$\href{javascript:alert(1)}{a} \style{color:red}{b} \class{notice}{c} \text{<img>}$")
     assert text_of(nodes) == "abc<img>"

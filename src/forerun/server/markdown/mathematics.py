@@ -17,7 +17,7 @@ _DEFINITION = re.compile(r"\\(def|(re)?new(command|environment))\b")  # macros c
 _REFERENCE = re.compile(r"&#x[0-9A-Fa-f]+;")
 # They only affect layout. TeX can also ask for links, classes and styles.
 _ATTRIBUTES = {
-    *("display", "displaystyle", "scriptlevel", "mathvariant", "linethickness", "columnalign"),
+    *("display", "displaystyle", "scriptlevel", "mathvariant", "linethickness", "columnalign", "notation"),
     *("accent", "accentunder", "fence", "form", "largeop", "movablelimits", "stretchy"),
     *("width", "lspace", "rspace", "minsize", "maxsize"),
 }
@@ -58,7 +58,8 @@ def formula(tex: str, *, is_display: bool) -> Element:
     if len(tex) > _LONGEST_FORMULA or _DEFINITION.search(tex):
         return written
     try:
-        math = _converted(convert_to_element(tex, display="block" if is_display else "inline"))
+        known = tex.replace("{aligned}", "{align*}")  # the converter has only this name for it
+        math = _converted(convert_to_element(known, display="block" if is_display else "inline"))
     except Exception:  # the converter's errors have no common base
         return written
     math["attributes"]["alttext"] = tex

@@ -19,6 +19,7 @@ function context() {
 }
 
 function outOfContext(conversation, reply) {
+  if (reply.id !== conversation.leaf) return { message: "The model's context had no room for this reply." };
   const question = conversation.messages[reply.parent];
   if (conversation.canLeaveOut && !reply.error?.isAlone) {
     const actions = {
@@ -40,7 +41,7 @@ function repeatsAnother(conversation, reply) {
   return earlier.some((other) => other.text === reply.text && other.reasoning === reply.reasoning);
 }
 
-/** A `message`, with `actions` by their labels; or null, if all is well. */
+/** A `message`, with any `actions` by their labels; or null, if all is well. */
 export function endingOf(conversation, reply) {
   const { ending, error } = reply;
   if (ending === "full" || error?.code === OVERFLOW) return outOfContext(conversation, reply);
@@ -58,5 +59,5 @@ export function endingOf(conversation, reply) {
     const message = "The new seed gave the same reply. A higher temperature gives more variety.";
     return { message, actions: { "Open settings": openSettings } };
   }
-  return reply.text ? null : { message: "The model ended its turn without an answer.", actions: {} };
+  return reply.text ? null : { message: "The model ended its turn without an answer." };
 }

@@ -20,11 +20,17 @@ function showProblem(message, code) {
   setText(byId("access-problem"), message);
 }
 
+/** Without its publisher if that leaves no doubt, since a phone has room for little. */
+function shortName(name, names) {
+  const lastPart = (each) => each.split("/").at(-1);
+  return names.filter((other) => lastPart(other) === lastPart(name)).length > 1 ? name : lastPart(name);
+}
+
 function listModels() {
   const names = models.map((model) => model.id);
   if (names.join("\n") === [...picker.options].map((option) => option.value).join("\n")) return;
   const wanted = load("model");
-  picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === wanted)));
+  picker.replaceChildren(...names.map((name) => new Option(shortName(name, names), name, false, name === wanted)));
 }
 
 export async function refreshModels() {

@@ -61,7 +61,7 @@ function addOptionRow(parent, question, option, onChange) {
   const placeholder = isLevel && place === 1 ? `${label}, the lowest` : label;
   bind(Object.assign(add(row, "input"), { ariaLabel: label, placeholder }), option, "name", onChange);
   if (!isLevel) {
-    const names = { ariaLabel: `Description ${place}`, placeholder: "Description (optional)" };
+    const names = { ariaLabel: `Description ${place}`, placeholder: "Description" };
     bind(Object.assign(add(row, "input"), names), option, "description", onChange);
   }
   return [row, label];
