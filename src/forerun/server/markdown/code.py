@@ -5,7 +5,7 @@ from itertools import groupby
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String
+from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType
 from pygments.util import ClassNotFound
 
 from forerun.server.markdown.nodes import Element, Node, element
@@ -29,8 +29,12 @@ def _lexer(language: str) -> Lexer | None:
         return None
 
 
-def _class_of(token: tuple[object, str]) -> str | None:
-    return next((name for name, kinds in _TOKENS_OF_CLASS.items() if any(token[0] in kind for kind in kinds)), None)
+def _class_of(token: tuple[_TokenType, str]) -> str | None:
+    token_type, _ = token
+    for name, families in _TOKENS_OF_CLASS.items():
+        if any(token_type in family for family in families):
+            return name
+    return None
 
 
 def _highlighted(code: str, lexer: Lexer) -> list[Node]:
@@ -43,5 +47,5 @@ def _highlighted(code: str, lexer: Lexer) -> list[Node]:
 def code_block(code: str, language: str) -> Element:
     code = code.removesuffix("\n") + "\n"  # a fence that is still open may end in mid-line
     lexer = _lexer(language) if len(code) <= _LONGEST_HIGHLIGHTED else None
-    children = _highlighted(code, lexer) if lexer else [code]
+    children: list[Node] = _highlighted(code, lexer) if lexer else [code]
     return element("pre", [element("code", children)], {"data-language": language})
