@@ -5,7 +5,7 @@ from itertools import groupby
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType
+from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType, is_token_subtype
 from pygments.util import ClassNotFound
 
 from forerun.server.markdown.nodes import Element, Node, element
@@ -32,7 +32,7 @@ def _lexer(language: str) -> Lexer | None:
 def _class_of(token: tuple[_TokenType, str]) -> str | None:
     token_type, _ = token
     for name, families in _TOKENS_OF_CLASS.items():
-        if any(token_type in family for family in families):
+        if any(is_token_subtype(token_type, family) for family in families):
             return name
     return None
 
