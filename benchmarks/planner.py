@@ -19,7 +19,9 @@ def compare(llm: LLM, temperature: float, turns: int) -> str:
         prompt = random.Random(turn).choices(range(10, 100), k=16)
         for kind in ("none", "auto") if turn % 2 else ("auto", "none"):
             started = time.perf_counter()
-            llm.generate(prompt, spec_type=kind, max_tokens=_DECODED, ignore_eos=True, temperature=temperature, seed=turn)
+            llm.generate(
+                prompt, spec_type=kind, max_tokens=_DECODED, ignore_eos=True, temperature=temperature, seed=turn
+            )
             seconds[kind].append(time.perf_counter() - started)
     return f"{ratio(seconds['none'], seconds['auto'])}; in all {sum(seconds['none']) / sum(seconds['auto']):.2f}x"
 

@@ -147,7 +147,11 @@ def main() -> None:
     try:
         app(prog_name="forerun")
     except SystemExit as usage:
-        if usage.code == 2 and "bench" not in sys.argv[1:2] and not _LLAMA_CPP_FLAGS.isdisjoint(sys.argv):
+        if (
+            usage.code == 2
+            and {"batch", "bench"}.isdisjoint(sys.argv[1:2])
+            and not _LLAMA_CPP_FLAGS.isdisjoint(sys.argv)
+        ):
             note('Unlike llama.cpp, Forerun has no -m, -hf, -p or -ngl. Write: forerun run MODEL "PROMPT"')
         if usage.code == 2 and (flag := next(filter(_DRAFT_DEVICE_FLAG.fullmatch, sys.argv), None)):
             note(f"Forerun has no {flag}: a drafter shares the model's threads, device and cache type.")
