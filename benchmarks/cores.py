@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from common import machine, table_head, table_row
 
-from forerun import LLM
+from forerun import LLM, ForerunError
 from forerun.backends.thread_tuner import ThreadTuner
 
 PREFILLED = 512
@@ -92,6 +92,8 @@ class Recorder:
         self._plan, self._steps = deque(plan), []
         prompt = [random.randrange(10, 250) for _ in range(prompt_length)]
         self._llm.generate(prompt, max_tokens=len(plan), ignore_eos=True, temperature=0)
+        if self._plan:
+            raise SystemExit("The model's context ended first. Lower --depth or --turns, or name fewer thread counts.")
         return self._steps
 
     def _planned_step(self, *arguments: Any, **keywords: Any) -> None:
@@ -128,18 +130,29 @@ def speed_ups(steps: Sequence[list[Stage]], runs: Sequence[Run], arguments: argp
     return {run: statistics.median(turn[0] / turn[index] for turn in turns) for index, run in enumerate(runs)}
 
 
+def at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not kind(text) >= least:  # NaN is not
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return kind(text)
+
+    return number
+
+
 def parse_arguments() -> argparse.Namespace:
+    count, whole = at_least(1, int), at_least(0, int)
+    duration, speed = at_least(0, float), at_least(0.01, float)
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("model")
-    options.add_argument("-t", "--threads", type=int, nargs="+", required=True)
+    options.add_argument("-t", "--threads", type=count, nargs="+", required=True)
     options.add_argument("--json", action="store_true", help="print the efficiencies, as a line for each count")
-    options.add_argument("--barrier", type=float, help="microseconds; by default 1, and 1 more for every 16 threads")
-    options.add_argument("--bandwidth", type=float, default=math.inf, help="GB/s of all cores together")
-    options.add_argument("--slow-cores", type=int, default=0, help="how many of the cores are of a slower kind")
-    options.add_argument("--slow-speed", type=float, default=0.5, help="theirs, as a share of a fast core's")
+    options.add_argument("--barrier", type=duration, help="microseconds; by default 1, and 1 more for every 16 threads")
+    options.add_argument("--bandwidth", type=speed, default=math.inf, help="GB/s of all cores together")
+    options.add_argument("--slow-cores", type=whole, default=0, help="how many of the cores are of a slower kind")
+    options.add_argument("--slow-speed", type=speed, default=0.5, help="theirs, as a share of a fast core's")
     options.add_argument("--real", action="store_true", help="also run on that many real threads, to check the replay")
-    options.add_argument("--depth", type=int, default=128, help="tokens before those that are decoded")
-    options.add_argument("--turns", type=int, default=3)
+    options.add_argument("--depth", type=count, default=128, help="tokens before those that are decoded")
+    options.add_argument("--turns", type=count, default=3)
     return options.parse_args()
 
 
@@ -171,4 +184,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ForerunError as error:
+        raise SystemExit(str(error)) from None

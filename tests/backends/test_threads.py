@@ -89,6 +89,18 @@ class TestSimulator:
     def test_bandwidth_caps_a_stage(self, cores):
         assert cores.Machine([1] * 8, barrier=0, bandwidth=10).seconds([cores.Stage(0, 50, [1] * 8)]) == 5
 
+    @pytest.mark.parametrize("option", ["--threads=0", "--turns=0", "--bandwidth=nan", "--barrier=-1"])
+    def test_it_refuses_an_impossible_machine(self, cores, monkeypatch, capsys, option):
+        monkeypatch.setattr(sys, "argv", ["cores.py", "model", "-t", "2", option])
+        with pytest.raises(SystemExit):
+            cores.main()
+        assert "must be at least" in capsys.readouterr().err
+
+    def test_it_says_when_the_context_is_too_short(self, cores, tiny):
+        recorder = cores.Recorder(LLM(tiny(), ctx_size=64, spec_type="none"))
+        with pytest.raises(SystemExit, match="Lower --depth"):
+            recorder.decode([cores.Run(1, traced=False)] * 9, depth=60)
+
     def test_it_prints_efficiencies(self, tiny):
         command = [sys.executable, BENCHMARKS / "cores.py", tiny(), "--threads", "16", "--json"]
         result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -145,6 +145,16 @@ def test_a_slow_planner_comes_back_for_text_that_pays(tiny, monkeypatch):
     assert machine.speed_up([[1]], **REPETITIVE) > 2
 
 
+@pytest.mark.parametrize("sequences", [1, 64])
+@pytest.mark.parametrize(("planning", "steps"), [(0.52, 175), (1000, 2048)])
+def test_a_rest_lasts_as_many_steps_whatever_batch_earned_it(sequences, planning, steps):
+    payoff = Payoff()
+    payoff.record(1, saved=-8.02, planning=0)  # spends the first credit
+    for _ in range(7):
+        payoff.record(sequences, saved=0, planning=planning * sequences)
+    assert sum(payoff.sits_out() for _ in range(9999)) == pytest.approx(steps, abs=1)
+
+
 @pytest.mark.parametrize("variant", ["qwen3", "qwen3_5"])
 def test_stepping_aside_and_back_changes_no_token(tiny, monkeypatch, variant):
     llm, rng = LLM(tiny(variant, 1)), random.Random(0)

@@ -6,7 +6,7 @@ from typing import Any
 from forerun.checkpoint.types import Floats
 from forerun.engine.generation import Generation
 from forerun.engine.results import TokenLogprobs
-from forerun.sampling.sampler import log_probabilities
+from forerun.sampling.sampler import Draw, log_probabilities
 
 
 class ScoredGeneration(Generation):
@@ -19,6 +19,9 @@ class ScoredGeneration(Generation):
 
     def wanted_rows(self, fed: int) -> int:
         return super().wanted_rows(fed) if self.pieces else fed
+
+    def draw(self, rows: Floats, draft: Sequence[int]) -> Draw | None:
+        return super().draw(rows, draft) if self.pieces else None  # a prompt's rows are scored, not sampled
 
     def commit(self, fed: int, draft: Sequence[int], logits: Floats, seconds: float) -> None:
         if not self.pieces:

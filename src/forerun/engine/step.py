@@ -125,9 +125,11 @@ class Stepper:
         """One call for each chain of drafters. Reserves the slots of the drafts that it returns."""
         asked: defaultdict[Chain, dict[Request, DraftRequest]] = defaultdict(dict)
         batch = (len(work), sum(count for _, count in work))
+        chains = {request.speculation for request, _ in work if request.speculation}
+        resting = {chain for chain in chains if chain.sits_out()}
         drafts = {}
         for request, _ in work:
-            chain = request.speculation if request.speculation and not request.speculation.sits_out() else None
+            chain = None if request.speculation in resting else request.speculation
             drafts[request] = _Draft([], None, chain)
             if chain and (question := request.draft_request(self.model.backbone.max_undo, batch)):
                 asked[chain][request] = question

@@ -26,7 +26,7 @@ class Chain:
         return {name for drafter, _ in self.links for name in drafter.reads}
 
     def sits_out(self) -> bool:
-        """Is asked once in each step of a sequence. If so, the chain is neither asked nor told of that step."""
+        """Is asked once in each step. If so, the chain is neither asked nor told of that step."""
         return self.payoff is not None and self.payoff.sits_out()
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[tuple[list[int], Drafter | None]]:

@@ -16,7 +16,7 @@ class Payoff:
         self._credit = _FIRST_CREDIT
         self._planning = 0.0  # of a round, lately
         self._steps = 0
-        self._rest = 0
+        self._rest = 0  # in steps, so that a large batch does not leave a long rest to the one request after it
 
     def sits_out(self) -> bool:
         if not self._rest:
@@ -32,6 +32,6 @@ class Payoff:
         if self._planning <= _ALLOWANCE:  # stepping aside would gain nothing
             self._credit = max(0, self._credit)
         elif self._credit < 0 and self._steps >= _FEWEST_STEPS:
-            self._rest = min(_LONGEST_REST * rounds, int(-self._credit / _ALLOWANCE))
+            self._rest = min(_LONGEST_REST, int(-self._credit / (_ALLOWANCE * rounds)))
             self._credit = 0
             self._steps = 0
