@@ -158,8 +158,9 @@ std::vector<std::vector<int32_t>> sample_all(const std::vector<Draw>& draws, Thr
       // A task must not throw. The caller meets the same error when it samples that row alone.
     }
   };
-  if (pool) {
-    const std::lock_guard lock(pool->owner());
+  // Another model may hold the pool for a whole pass, which takes longer than sampling alone.
+  const auto lock = pool ? std::unique_lock(pool->owner(), std::try_to_lock) : std::unique_lock<std::mutex>();
+  if (lock) {
     pool->run(int(draws.size()), sample_rows);
   } else {
     for (size_t i = 0; i < draws.size(); ++i) sample_rows(int(i), 0);

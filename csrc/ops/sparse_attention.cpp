@@ -103,7 +103,7 @@ class SparseAttention : public Operation {
     const std::vector<Query> queries = queries_of(frame, layer_, inputs[0].row_set);
     if (queries.empty()) return;
     const int rows = int(queries.size());
-    const int fewest_bundles = std::max(ceil_div(layer_.heads, kBundleQueries), ceil_div(frame.pool.size(), rows));
+    const int fewest_bundles = std::max(ceil_div(layer_.heads, kBundleQueries), ceil_div(frame.pool.active(), rows));
     const int heads = ceil_div(layer_.heads, fewest_bundles), bundles = ceil_div(layer_.heads, heads);
     const size_t per_thread = chunk_floats() + kBundleQueries * (layer_.key_dim + 2 * partial_floats(layer_.value_dim));
     float* memory = frame.scratch.get<float>(frame.pool.size() * per_thread);
