@@ -15,12 +15,13 @@ from forerun.errors import ArgumentError
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _MARK = "\ufeff"
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_ENDS = ("\n", "\r")
 _PIECE = 1 << 16
 
 
 class Line(NamedTuple):
     number: int
-    text: str  # with its line feed, if it has one
+    text: str  # with its end, if it has one
     fault: str | None = None
 
 
@@ -63,8 +64,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 def _lines(file: io.TextIOWrapper, longest: int, encoding: str | None) -> Iterator[Line]:
     for number, text in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
-        if len(text) > longest and not text.endswith("\n"):
-            while (rest := file.readline(_PIECE)) and not rest.endswith("\n"):
+        if len(text) > longest and not text.endswith(_ENDS):
+            while (rest := file.readline(_PIECE)) and not rest.endswith(_ENDS):
                 pass
             yield Line(number, text[:_PIECE], f"It has over {longest:,} characters. Shorten it.")
         elif _ESCAPED_BYTE.search(text):
@@ -73,12 +74,17 @@ def _lines(file: io.TextIOWrapper, longest: int, encoding: str | None) -> Iterat
             yield Line(number, text.lstrip(_MARK))  # files that were joined have marks inside
 
 
-def read_lines(path: Path, longest: int, encoding: str | None = None) -> Generator[Line, None, None]:
-    """At flat memory. A line that cannot be read says why, and spoils no other."""
+def read_lines(
+    path: Path, longest: int, encoding: str | None = None, *, keep_ends: bool = False
+) -> Generator[Line, None, None]:
+    """At flat memory. A line that cannot be read says why, and spoils no other.
+
+    Every line end becomes a line feed, unless `keep_ends` is set.
+    """
     try:
         with path.open("rb") as file:
             codec = _codec(file.peek(), encoding)
-            with io.TextIOWrapper(file, codec, errors="surrogateescape") as text:
+            with io.TextIOWrapper(file, codec, errors="surrogateescape", newline="" if keep_ends else None) as text:
                 for line in _lines(text, longest, encoding):
                     if line.number == 1 and "\0" in line.text:
                         raise _not_text(path, encoding)

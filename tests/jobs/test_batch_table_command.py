@@ -67,6 +67,14 @@ def test_an_extraction_goes_on_after_kill_9(tiny, llm, tmp_path, capsys):
         command(tiny(), source, out, *flags, "--prompt", "{Note}")
 
 
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "a\\x1b[2J"), (False, "a\x1b[2J")])
+def test_only_a_terminal_gets_control_characters_spelled_out(tiny, tmp_path, capsys, monkeypatch, is_terminal, shown):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+    with pytest.warns(ForerunWarning, match="cut off"):
+        command(tiny(), save_csv(tmp_path / "in.csv", [["id", "prompt"], ["1", "a\x1b[2J"]]), "-", "-n", 1)
+    assert f"\n1;{shown};" in capsys.readouterr().out
+
+
 def test_json_lines_in_a_file_named_csv_go_on_and_move_beside_it(tiny, tmp_path):
     source, out = write_lines(tmp_path / "in.jsonl", prompts(2, 3)), tmp_path / "out.csv"
     command(tiny(), source, tmp_path / "old.jsonl")

@@ -21,7 +21,7 @@ from forerun.jobs.batch.tables.columns import fields_of
 from support.batches import write_lines
 from support.tables import completion, export, load_csv, load_xlsx, prompts_of, save_csv, save_xlsx, tickets
 
-PIECES = [*',;|"\né {}\x1b', "007", "_x0041_", "😀"]
+PIECES = [*',;|"\n\ré {}\x1b', "\r\n", "007", "_x0041_", "😀"]
 CELLS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 ROWS = st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5)
 
@@ -44,6 +44,16 @@ def test_every_cell_comes_back_beside_its_own_answer(tmp_path_factory, cells, se
         assert load_csv(out, separator) == expected
     else:
         assert [row.cells or [""] * 4 for row in Source(out, state_column="key").table.rows()] == expected
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_line_end_in_a_cell_comes_back_as_it_was_and_the_model_sees_a_line_feed(tmp_path, capsys, end):
+    source = tmp_path / "in.csv"
+    source.write_bytes(f'sep=;{end}id;text{end}1;"a{end}=b"{end}'.encode())
+    assert prompts_of(source, "{text}") == ["a\n=b"]
+    assert load_csv(export(source, tmp_path / "out.csv", "{text}"))[-1] == ["1", f"a{end}=b", "a\n=b"]
+    export(source, Path("-"), "{text}")
+    assert capsys.readouterr().out == f'sep=;\nid;text;reply\n1;"a{end}=b";"a\n=b"\n'
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", "- milk", "-1e3+cmd|' /C calc'!A0"])

@@ -1,5 +1,6 @@
 """forerun batch"""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ import click
 from forerun.cli.flags import PATH, RayCommand, encoding_flag, ray_flag, with_options
 from forerun.cli.input import with_constraints_read
 from forerun.cli.models import check_flags_for, params_of
-from forerun.cli.output import note, progress
+from forerun.cli.output import note, printable, progress
 from forerun.cli.questions import QuestionCommand, flagged_questions, question_flags, read_questions
 from forerun.decisions.calibration import calibration_of
 from forerun.decisions.questions import parse_questions
@@ -130,4 +131,5 @@ def batch(
             return job.run(records, answering, report)
 
     fields = fields_of(call.json_schema.plain) if call.json_schema else []
-    _report(Output(out, reader, fields, force).fill(run), out)
+    escape = printable if sys.stdout.isatty() else str
+    _report(Output(out, reader, fields, force, escape).fill(run), out)

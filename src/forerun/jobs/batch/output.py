@@ -3,7 +3,6 @@
 A run always writes records, which a stop leaves whole. A table is made from them once every row has one.
 """
 
-import shutil
 import sys
 import tempfile
 import warnings
@@ -17,7 +16,7 @@ from forerun.jobs.batch.results import open_results
 from forerun.jobs.batch.run import Totals
 from forerun.jobs.batch.source import OTHER_SPREADSHEETS, TABLE_SUFFIXES
 from forerun.jobs.batch.tables.columns import AddedColumns
-from forerun.jobs.batch.tables.csv_file import write_csv
+from forerun.jobs.batch.tables.csv_file import csv_lines
 from forerun.jobs.batch.tables.table import AnsweredRows, Table
 from forerun.jobs.batch.tables.table_file import TableFile
 
@@ -30,6 +29,7 @@ class Output:
     reader: Reader
     fields: Sequence[str] = ()  # of --json-schema
     force: bool = False
+    escape: Callable[[str], str] = str  # for each line of standard output
 
     def fill(self, run: Callable[[Path], Totals]) -> Totals:
         """`run` completes the file of records that it is given."""
@@ -53,10 +53,11 @@ class Output:
             totals = run(records)
             if self.reader.reads_table:
                 table = self.reader.as_table()
-                write_csv(sys.stdout, table, self._rows(table, records), table.separator or ",", "\n")
+                lines = csv_lines(table, self._rows(table, records), table.separator or ",", "\n")
+                sys.stdout.writelines(map(self.escape, lines))
             else:
                 with records.open(encoding="utf-8") as file:
-                    shutil.copyfileobj(file, sys.stdout)
+                    sys.stdout.writelines(map(self.escape, file))
             sys.stdout.flush()
         return totals
 
@@ -99,7 +100,7 @@ class Output:
         def write(path: Path, rows: AnsweredRows) -> None:
             # Without the byte-order mark, Excel does not take it for UTF-8.
             with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-                write_csv(file, table, rows, separator, "\r\n")
+                file.writelines(csv_lines(table, rows, separator, "\r\n"))
 
         return write
 

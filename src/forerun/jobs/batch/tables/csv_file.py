@@ -3,12 +3,12 @@
 import contextlib
 import csv
 import functools
+import io
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
 
 from forerun.errors import ArgumentError
 from forerun.jobs.batch.lines import checked_lines
@@ -29,21 +29,22 @@ from forerun.textfile import Line, read_lines
 _MAX_ROW_LINES = 10_000
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"
-_STATED_SEPARATOR = re.compile(r'"?sep=([^"\s]|\t)"?\n?', re.IGNORECASE)  # as Excel reads it
+_STATED_SEPARATOR = re.compile(r'"?sep=([^"\s]|\t)"?\r?\n?', re.IGNORECASE)  # as Excel reads it
+_CARRIAGE_RETURN = re.compile(r"\r\n?")
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _SIGNED_NUMBER = re.compile(r"\s*[+-][$€£]?[\d\s.,']*(\d[eE][+-]?\d+)?[%$€£]?")  # or a lone sign
 
 
 def _lines(path: Path, encoding: str, skipped: int = 0) -> Generator[Line, None, None]:
-    with contextlib.closing(read_lines(path, MAX_BODY_BYTES, encoding)) as lines:
+    with contextlib.closing(read_lines(path, MAX_BODY_BYTES, encoding, keep_ends=True)) as lines:
         yield from islice(checked_lines(path, lines), skipped, None)
 
 
-def _with_spaces(lines: Sequence[Line], cells: list[str], separator: str) -> list[str] | None:
-    """None if the spaces stand before quotes, and so are no part of the cells."""
+def _with_spaces(lines: Sequence[Line], cells: list[str], separator: str) -> list[str]:
+    """Spaces that stand before quotes are no part of the cells."""
     spaced = next(csv.reader((line.text for line in lines), delimiter=separator), [])
     is_same = [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]
-    return spaced if is_same else None
+    return spaced if is_same else cells
 
 
 def _rows(lines: Iterable[Line], separator: str) -> Iterator[Row]:
@@ -64,7 +65,7 @@ def _rows(lines: Iterable[Line], separator: str) -> Iterator[Row]:
             yield line.text
 
     def split(line: Line) -> list[str]:
-        return line.text.removesuffix("\n").split(separator)
+        return line.text.rstrip("\r\n").split(separator)
 
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_BODY_BYTES))
     while True:
@@ -82,7 +83,9 @@ def _rows(lines: Iterable[Line], separator: str) -> Iterator[Row]:
             fault = None if is_bare else 'A quote is not closed where its cell ends. Inside quotes, write "" for one.'
             row = Row(taken[0].number, split(taken[0]), fault)
         else:
-            row = Row(taken[0].number, cells, with_spaces=_with_spaces(taken, cells, separator))
+            # The model sees the same text, whichever system saved the file.
+            shown = [_CARRIAGE_RETURN.sub("\n", cell) for cell in cells]
+            row = Row(taken[0].number, shown, as_written=_with_spaces(taken, cells, separator))
         if not row.is_blank and not row.fault:
             width = len(row.cells)
         yield row
@@ -149,11 +152,18 @@ def _spelled(value: Value, separator: str) -> str:
             return str(value).replace(".", ",") if separator == ";" else str(value)
 
 
-def write_csv(file: TextIO, table: Table, rows: AnsweredRows, separator: str, line_end: str) -> None:
-    writer = csv.writer(file, delimiter=separator, lineterminator=line_end)
+def _joined(cells: Iterable[Value], separator: str) -> str:
+    line = io.StringIO()
+    # Older Pythons quote a cell for a carriage return only if the line end has one.
+    writer = csv.writer(line, delimiter=separator, lineterminator="\r\n")
+    writer.writerow(_spelled(cell, separator) for cell in cells)
+    return line.getvalue().removesuffix("\r\n")
+
+
+def csv_lines(table: Table, rows: AnsweredRows, separator: str, line_end: str) -> Iterator[str]:
     if table.states_separator and separator == table.separator:
-        file.write(f"sep={separator}{line_end}")
+        yield f"sep={separator}{line_end}"
     width = table.width()
     for row, added in rows:
         cells = [*fitted(row.verbatim, width), *added] if row.cells else []
-        writer.writerow(_spelled(cell, separator) for cell in cells)
+        yield _joined(cells, separator) + line_end

@@ -14,11 +14,11 @@ class Row(NamedTuple):
     cells: list[str]
     fault: str | None = None
     uncomputed: frozenset[int] = frozenset()  # the places of formulas that were saved without their values
-    with_spaces: list[str] | None = None  # the cells with the spaces that followed their separators
+    as_written: list[str] | None = None  # with their own line ends, and the spaces that followed their separators
 
     @property
     def verbatim(self) -> list[str]:
-        return self.with_spaces or self.cells
+        return self.as_written or self.cells
 
     @property
     def is_blank(self) -> bool:
