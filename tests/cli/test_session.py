@@ -137,6 +137,16 @@ def test_save_asks_before_it_replaces_a_file_that_is_not_this_conversations(sess
     assert (saved["version"], len(saved["messages"])) == (1, 3)
 
 
+def test_a_conversation_that_undo_brings_back_is_not_saved_over_the_later_one(session, tmp_path):
+    session.send("Hello")
+    session.clear("")
+    session.save("later.json")
+    session.undo("")
+    with pytest.raises(ArgumentError, match="Name a file"):
+        session.save("")
+    assert json.loads((tmp_path / "later.json").read_text("utf-8"))["messages"] == []
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_plain_list_of_messages_loads_and_keeps_the_settings(session, tmp_path, encoding):
     messages = [{"role": "system", "content": "Sé breve."}, HELLO]

@@ -71,7 +71,7 @@ class Session:
         if not self._earlier:
             raise ArgumentError("There is nothing to undo.")
         change, self._conversation = self._earlier.pop()
-        if change == "/load":  # or a bare /save would write another conversation over that file
+        if change in ("/load", "/clear"):  # or a bare /save would write another conversation over that file
             self._file = None
         say(f"Took back {change}.")
 
