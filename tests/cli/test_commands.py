@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -83,6 +84,12 @@ def test_a_mistake_exits_2_with_a_message(tiny, tmp_path, arguments, message):
     assert message in error
     assert "Traceback" not in error
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its names cannot hold control characters")
+def test_inspect_spells_out_control_characters(tiny, tmp_path):
+    model = shutil.copytree(tiny(), tmp_path / "a\x1b[2J")
+    assert r"a\x1b[2J" in forerun("inspect", model)[1]
 
 
 def test_convert_inspect_and_perplexity(tiny, tmp_path):

@@ -26,6 +26,10 @@ def python(clef):
     return LLM(clef)
 
 
+def test_a_question_cannot_command_the_terminal(decide):
+    assert r"Angry\x1b[2J?" in decide("--state", "Hi", "--question", "Angry\x1b[2J?")
+
+
 def test_each_question_owns_the_flags_after_it(decide, python):
     flags = "--question Who? --option b=x=y --option=a --json --question=Angry? --question When? --option x>=5 "
     flags += "--type score --option hi=now --question Sure? --type noul --option yes=Quite --state --question"

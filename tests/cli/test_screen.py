@@ -8,6 +8,7 @@ from rich.console import Console
 
 from forerun.cli import screen
 from forerun.cli.markdown import THEME
+from forerun.cli.output import print_table
 from forerun.replies.sections import Section
 
 REPLY = """# Rivers
@@ -88,3 +89,13 @@ def test_a_model_cannot_command_the_terminal(markdown):
     output = written(pieces("answer", "a\x1b]0;x\x07\x9b2J\n&#27;[2J &#x9b;2J [b](&#27;[2J)", 3), markdown=markdown)
     assert not any(code in output for code in ("\x1b]", "\x07", "\x9b", "\x1b[2J"))
     assert shown(output).startswith(r"a\x1b]0;x\x07\x9b2J")
+
+
+def test_an_address_cannot_hide_a_command_to_the_terminal():
+    output = written([Section("answer", "<http://a.example/%1B%5B2J%C2%9B>")])
+    assert shown(output).startswith(r"http://a.example/\x1b[2J\x9b")
+
+
+def test_a_table_spells_out_control_characters(capsys):
+    print_table(["a\x1b[2J", "b"], ["c", "d"])
+    assert capsys.readouterr().out == "a\\x1b[2J  b\nc         d\n"

@@ -12,7 +12,7 @@ import click
 from forerun.cli.demos import DEMOS
 from forerun.cli.flags import PATH, encoding_flag, json_flag, model_argument, with_options
 from forerun.cli.input import STANDARD_INPUT, read_documents, read_file, read_standard_input
-from forerun.cli.output import note
+from forerun.cli.output import note, printable
 from forerun.cli.questions import QuestionCommand, flagged_questions, parse_request, question_flags, read_examples
 from forerun.decisions.answers import Answer
 from forerun.decisions.calibration import Calibration, calibration_of
@@ -149,4 +149,4 @@ def decide(
         blocks = ("\n".join(_lines(each, decision.answers[each.id])) for each in questions)
         if demo:
             print(text, end="\n\n")
-        print(*blocks, sep="\n\n")
+        print(*map(printable, blocks), sep="\n\n")

@@ -7,6 +7,7 @@ import click
 
 from forerun.cli.flags import json_flag, model_argument, with_options
 from forerun.cli.models import params_of
+from forerun.cli.output import printable
 from forerun.jobs.describe import describe
 from forerun.options.params import LoadParams
 from forerun.system import format_bytes
@@ -50,6 +51,7 @@ def inspect(model: str, tensors: bool, as_json: bool, **options: Any) -> None:
         "Kernels": f"{facts['kernels']}, threads: {facts['threads']}",
     }
     for label, value in lines.items():
-        print(f"{label:<15}{value}")
+        print(printable(f"{label:<15}{value}"))
     for tensor in facts["tensors"] if tensors else ():
-        print(f"{tensor['name']:<60}{tensor['type']:<9}{' x '.join(map(str, tensor['shape']))}")
+        shape = " x ".join(map(str, tensor["shape"]))
+        print(printable(f"{tensor['name']:<60}{tensor['type']:<9}{shape}"))

@@ -9,6 +9,8 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.theme import Theme
 
+from forerun.cli.output import printable
+
 # Rich's own have a black background, whatever the terminal's is.
 THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})
 
@@ -57,6 +59,7 @@ class Markdown(markdown.Markdown):
         self.parsed = _PARSER.parse(text)
         for block in self.parsed:
             for token in block.children or ():
+                token.content = printable(token.content)  # the parser decodes the %1B of <http://a/%1B>
                 if token.type == "softbreak":  # models mean their line breaks, as in a poem
                     token.type = "hardbreak"
 

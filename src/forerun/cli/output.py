@@ -83,6 +83,7 @@ def progress(label: str, log_seconds: float = 2) -> Iterator["Progress"]:
 
 
 def print_table(*rows: Sequence[str]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
+    shown = [list(map(printable, row)) for row in rows]  # names come from files and from servers
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    for row in shown:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
