@@ -174,6 +174,28 @@ def test_two_tabs_share_their_chats_and_leave_other_records_alone(page):
     assert records.items() <= page.evaluate("({...localStorage})").items()
 
 
+def test_two_tabs_that_go_on_with_one_chat_lose_nothing(page):
+    start_fed_reply(page, "Hello")
+    other = page.context.new_page()
+    other.goto(page.url)
+    feed(page, "One")
+    expect(other.locator(".prose")).to_have_text("One")
+    field(other, "Message").fill("And here?")
+    feed(page, " two")
+    expect(field(page, "Message")).to_have_value("And here?")
+    feed(page, " three")
+    expect(other.locator(".prose")).to_have_text("One two three")
+    field(other, "Message").press("Enter")
+    expect_replies(other, "One two three", "Yes.")
+    expect(page).not_to_have_url(other.url)
+    feed(page, " four")
+    expect(page.locator(".prose")).to_have_text("One two three four")
+    for tab in (page, other):
+        tab.reload()
+    expect_replies(page, "One two three four")
+    expect_replies(other, "One two three", "Yes.")
+
+
 def test_full_storage_is_reported_and_the_chat_can_still_be_exported(page):
     page.evaluate("""() => {
       for (let size = 2 ** 23; size >= 1; size /= 2) try { localStorage[size] = "x".repeat(size) } catch {}

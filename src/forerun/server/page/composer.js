@@ -11,6 +11,7 @@ let filesBeingRead = 0;
 
 function change(conversation, fields) {
   Object.assign(conversation.unsent, fields);
+  conversation.typedAt = Date.now();
   changed(conversation);
 }
 

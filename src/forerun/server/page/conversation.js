@@ -3,7 +3,7 @@
 const TITLE_LENGTH = 80;
 
 // randomUUID exists only on HTTPS and on loopback.
-const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
 /** A message as the model reads it. */
 export function contentOf({ text, files = [] }) {
@@ -18,6 +18,7 @@ export class Conversation {
   leaf = null; // the id of the last message that is shown
   lastLeftOut = null; // the id of a reply: it and the messages before it are no longer sent to the model
   unsent = { text: "", files: [] };
+  typedAt = 0; // when `unsent` last changed
 
   constructor(saved = {}) {
     Object.assign(this, saved);
@@ -72,6 +73,13 @@ export class Conversation {
     this.leaf = message.id;
     const next = this.messages.findLast((other) => other.parent === message.id);
     if (next) this.show(next);
+  }
+
+  /** Whether this copy, from another tab, has a message that the other lacks. A reply may differ in its length. */
+  hasMoreThan(other) {
+    const isThere = ({ id, role, parent, text }) =>
+      other.messages[id]?.parent === parent && (role !== "user" || other.messages[id].text === text);
+    return !this.messages.every(isThere);
   }
 
   mentions(query) {

@@ -1,6 +1,6 @@
 // All conversations, which of them is open, and their saving.
 
-import { Conversation } from "./conversation.js";
+import { Conversation, newId } from "./conversation.js";
 import { redraw } from "./redraw.js";
 import { load, namesStartingWith, onSaveInAnotherTab, save } from "./storage.js";
 
@@ -48,19 +48,39 @@ export function restore(conversation) {
 }
 
 function read(name) {
-  const id = name.slice(RECORD.length);
   const saved = load(name);
-  if (Array.isArray(saved?.messages)) conversations.set(id, new Conversation(saved));
-  else conversations.delete(id);
+  return Array.isArray(saved?.messages) ? new Conversation(saved) : null;
 }
 
-/** Takes in what other tabs save, but for a conversation that has newer changes here. */
+/** Two tabs have each gone on with one chat, so this tab's becomes a chat of its own. */
+function splitOff(conversation) {
+  const isShown = location.hash === `#${conversation.id}`;
+  conversation.id = newId();
+  restore(conversation);
+  if (isShown) location.replace(`#${conversation.id}`);
+}
+
+/** A conversation that has newer changes here stays. The text that was typed last is kept, from either tab. */
+function takeIn(id, theirs, isBusy) {
+  const ours = conversations.get(id);
+  const hasNews = unsaved.has(ours) || isBusy(ours);
+  if (!theirs) {
+    if (!hasNews) conversations.delete(id);
+    return;
+  }
+  if (ours) {
+    const { unsent, typedAt } = ours.typedAt > theirs.typedAt ? ours : theirs;
+    for (const copy of [ours, theirs]) Object.assign(copy, { unsent: structuredClone(unsent), typedAt });
+  }
+  if (hasNews && !theirs.hasMoreThan(ours)) return;
+  if (hasNews) splitOff(ours);
+  conversations.set(id, theirs);
+}
+
 export function followOtherTabs(isBusy) {
   onSaveInAnotherTab((name) => {
     if (!name.startsWith(RECORD)) return;
-    const known = conversations.get(name.slice(RECORD.length));
-    if (unsaved.has(known) || isBusy(known)) return;
-    read(name);
+    takeIn(name.slice(RECORD.length), read(name), isBusy);
     open(current.id);
     redraw();
   });
@@ -68,4 +88,4 @@ export function followOtherTabs(isBusy) {
 
 addEventListener("pagehide", saveNow);
 document.addEventListener("visibilitychange", saveNow); // a phone may end a hidden page without notice
-namesStartingWith(RECORD).forEach(read);
+for (const saved of namesStartingWith(RECORD).map(read).filter(Boolean)) conversations.set(saved.id, saved);
