@@ -125,3 +125,12 @@ def test_other_calls_and_errors_are_those_of_llm(tiny, llm):
             await model.chat("Hi")
 
     asyncio.run(main())
+
+
+def test_a_stream_that_is_open_when_the_model_closes_still_finishes(tiny, llm):
+    async def main():
+        async with AsyncLLM(tiny()) as model:
+            stream = model.stream("a", max_tokens=5)
+        return await stream.result()
+
+    assert asyncio.run(main()).token_ids == llm.generate("a", max_tokens=5).token_ids
