@@ -129,6 +129,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "qwen3-30b-a3b-12-layers": {
         "model_type": "qwen3_moe",
+        "norm_topk_prob": True,
         "num_hidden_layers": 1,
         "head_dim": 128,
         "vocab_size": 32768,
