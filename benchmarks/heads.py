@@ -90,7 +90,9 @@ def main() -> None:
     arguments = options.parse_args()
 
     def load(head: Path | None = None) -> LLM:
-        return LLM(arguments.model, spec_draft_model=head, threads=arguments.threads, ctx_size=4096, cache_ram=0)
+        return LLM(
+            arguments.model, spec_draft_model=head or "none", threads=arguments.threads, ctx_size=4096, cache_ram=0
+        )
 
     prompts = choose_prompts([arguments.prompts], arguments.start, arguments.count)
     models = {head: load(head) for head in arguments.heads}

@@ -24,7 +24,7 @@ from forerun.speculation.auto import Auto
 from forerun.speculation.costs import PassCosts
 from forerun.speculation.model_drafter import ModelDrafter, Round
 from forerun.speculation.protocol import DraftRequest, Verification
-from forerun.speculation.shortlist import common_tokens
+from forerun.speculation.shortlist import Vocabulary
 
 TOP = 10  # tokens that are kept of each row
 CURVES = {  # passes of 1 to 8 rows, and each further row
@@ -93,7 +93,7 @@ class Replay(ModelDrafter):
     """Plays the machine and, where it was recorded, the draft model. After a wrong token, that keeps to the reply."""
 
     def __init__(self, curve: str, with_model: bool) -> None:
-        super().__init__((), 0, DRAFT_STEP)
+        super().__init__(Vocabulary(0, (), 0), DRAFT_STEP)
         self.curve, self.further_row = CURVES[curve]
         self.costs = PassCosts()
         self.auto = Auto(self.costs, [self] if with_model else [])
@@ -105,6 +105,9 @@ class Replay(ModelDrafter):
     def clock(self) -> float:
         return self.now
 
+    def observe(self, verification: Verification) -> None:
+        """Its recorded rows are not trimmed."""
+
     def backlog(self, request: DraftRequest) -> int:
         return max(1, len(request.tokens) - self.read)
 
@@ -114,7 +117,6 @@ class Replay(ModelDrafter):
         self.read = len(each.text)
         vocab_size = self.recording["vocab_size"]
         top = self.recording["draft_rows"].get(str(len(each.text) - 1), [])
-        top = [(token, p) for token, p in top if token < common_tokens(vocab_size) or token in each.text]
         return [as_logits([top], vocab_size)[0]]
 
     def finish(self, rounds: Sequence[Round]) -> None:

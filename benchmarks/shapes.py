@@ -127,6 +127,16 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "vocab_size": 32768,
     },
+    "qwen3-4b": {
+        "model_type": "qwen3",
+        "num_hidden_layers": 1,
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
     "qwen3-30b-a3b-12-layers": {
         "model_type": "qwen3_moe",
         "norm_topk_prob": True,
@@ -135,7 +145,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 32768,
     },
 }
-REPEATED = {"llama-3.1-8b": 32, "qwen3-30b-a3b-12-layers": 12}  # one layer is made, and copied so many times
+REPEATED = {
+    "llama-3.1-8b": 32,
+    "qwen3-4b": 36,
+    "qwen3-30b-a3b-12-layers": 12,
+}  # one layer is made, and copied so many times
 WITH_MTP_HEAD = {"qwen3.5-0.8b"}
 JOINT_HEADS = {
     "clef-flash-4-layers": {"width": 1024, "routing_layers": 2, "layers": 4, "heads": 16, "feedforward": 4096}

@@ -14,10 +14,9 @@ import numpy as np
 from common import machine, table_head, table_row
 
 from forerun import LLM
-from forerun.backends.ops import Shortlist
 from forerun.jobs.prompts import Prompt, read_prompts
 from forerun.runner.runner import Chunk, Runner
-from forerun.speculation.shortlist import common_tokens
+from forerun.speculation.shortlist import shortlist_of
 from forerun.system import default_threads
 
 SINGLE_TURN_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag", "code_edit")
@@ -44,7 +43,7 @@ def runners(llm: LLM) -> dict[str, Runner]:
 def count_passes(llm: LLM, log: list[Pass]) -> None:
     def counted(name: str, forward: Callable[..., Any], chunks: Sequence[Chunk]) -> Any:
         if chunks:
-            log.append((name + " trimmed" * bool(chunks[0].shortlist.first), len(chunks[0].tokens)))
+            log.append((name + " trimmed" * bool(chunks[0].shortlist), len(chunks[0].tokens)))
         return forward(chunks)
 
     for name, runner in runners(llm).items():
@@ -53,9 +52,10 @@ def count_passes(llm: LLM, log: list[Pass]) -> None:
 
 def measure_costs(llm: LLM) -> dict[str, list[float]]:
     """In one-row passes of the target, at a context of 256."""
-    trimmed = Shortlist(common_tokens(llm._vocab_size), range(llm._vocab_size - 1, llm._vocab_size // 2, -300))
-    kinds = {name: (runner, Shortlist()) for name, runner in runners(llm).items()}
-    kinds |= {"draft trimmed": (kinds["draft"][0], trimmed)} if "draft" in kinds else {}
+    kinds = {name: (runner, b"") for name, runner in runners(llm).items()}
+    if "draft" in kinds:
+        vocabulary = llm._runtime.drafters.named["draft-simple"]._vocabulary
+        kinds["draft trimmed"] = (kinds["draft"][0], shortlist_of(np.arange(vocabulary.scored), vocabulary.size))
 
     def seconds(name: str, rows: int) -> float:
         runner, shortlist = kinds[name]

@@ -8,6 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
@@ -105,7 +106,7 @@ void bind_program(nb::module_& m) {
           "__init__",
           [](Segment* self, std::vector<int32_t> tokens, int position,
              std::vector<std::pair<int, std::vector<int32_t>>> pairs, std::vector<int> wanted, std::array<int, 3> state,
-             std::pair<int, std::vector<int32_t>> shortlist, int renumbered, const Array<float>& queries) {
+             const nb::bytes& shortlist, int renumbered, const Array<float>& queries) {
             std::vector<PageTable> tables;
             for (auto& [cached, pages] : pairs) tables.push_back({cached, std::move(pages)});
             new (self) Segment{std::move(tokens),
@@ -113,7 +114,7 @@ void bind_program(nb::module_& m) {
                                std::move(tables),
                                std::move(wanted),
                                {state[0], state[1], state[2]},
-                               {shortlist.first, std::move(shortlist.second)},
+                               {span_of(shortlist).begin(), span_of(shortlist).end()},
                                renumbered,
                                span_of(queries)};
           },
@@ -179,6 +180,17 @@ void bind_program(nb::module_& m) {
              return ops::latent_attention(self, queries, keys, value_dim, scale, WeightType(cache_type));
            })
       .def("borrowed_attention", ops::borrowed_attention)
+      .def("guest", &Program::guest)
+      .def("past_attention", ops::past_attention)
+      .def("block_attention", ops::block_attention)
+      .def("store_keys",
+           [](Program& self, Value keys, Value values, int kv_heads, int cache_type, int window) {
+             ops::store_keys(self, keys, values, kv_heads, WeightType(cache_type), window);
+           })
+      .def("block_convolve",
+           [](Program& self, Value x, Value corrections, const Array<const float>& taps) {
+             return ops::block_convolve(self, x, corrections, copy_of(taps));
+           })
       .def("full_attention", ops::full_attention)
       .def("store", [](Program& self, Value x, int cache_type) { ops::store(self, x, WeightType(cache_type)); })
       .def("layer_norm", ops::layer_norm)
@@ -257,6 +269,10 @@ void bind_sampler(nb::module_& m) {
   m.def("log_sum_exp", [](const Array<const float>& logits) { return log_sum_exp(fastest, span_of(logits)); });
   m.def("top_tokens",
         [](const Array<const float>& logits, size_t k) { return top_tokens(fastest, span_of(logits), k); });
+  m.def("add_panel_odds", [](const Array<const float>& logits, const Array<float>& odds) {
+    require(odds.size() == size_t(ceil_div(int(logits.size()), kLanes)), "each panel needs its odds");
+    add_panel_odds(fastest, span_of(logits), span_of(odds));
+  });
   m.def("likeliest", [](const Array<const float>& logits, size_t k) { return likeliest(fastest, span_of(logits), k); });
 }
 
@@ -276,6 +292,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("CHUNK_TOKENS") = kChunkTokens;
+  m.attr("PANEL_TOKENS") = kLanes;
   m.attr("NO_PAGE") = kNoPage;
   m.attr("UNDO_TOKENS") = kUndoTokens;
   m.attr("UNSELECTED") = kUnselected;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 
 #include "kernels.h"
 #include "os.h"
@@ -15,7 +16,7 @@ struct CacheGroup {
   int window = kNoWindow;
   size_t page_bytes = 0;
   int pages = 0;
-  os::Region memory;  // the pages, and then one of zeros that stands in for kNoPage
+  std::shared_ptr<os::Region> memory;  // the pages, and then one of zeros that stands in for kNoPage
 };
 
 struct KvLayer {
@@ -47,7 +48,7 @@ struct KvLayer {
   }
 
   CachedHead head(const CacheGroup& cache, const int32_t* pages, int kv_head, float* spare) const {
-    return {cache.memory.data() + offset + kv_head * head_bytes(), cache.page_bytes, pages, key_dim, value_dim, spare};
+    return {cache.memory->data() + offset + kv_head * head_bytes(), cache.page_bytes, pages, key_dim, value_dim, spare};
   }
 
   // Puts a query where the kernels look for the one of that index in a bundle.

@@ -55,8 +55,23 @@ class Matrix {
 
   // Fills the first columns of sums[rows][format().strip].
   void multiply(Slice slice, const Activations& x, int first_row, int rows, float* sums) const {
-    const Multiply kernel = rows >= format_.tall.from_rows ? format_.tall.multiply : format_.multiply;
-    kernel(packed_, slice, x, first_row, rows, sums);
+    kernel(rows)(packed_, slice, x, first_row, rows, sums);
+  }
+
+  bool can_pair_panels() const { return format_.slice <= 2 * kLanes && format_.strip >= 2 * kLanes; }
+
+  // Where a panel lies. The panels are numbered by their channels.
+  size_t offset_of(int panel) const {
+    const int parts = format_.strip / kLanes;
+    return panel % parts * packed_.part_bytes + panel / parts * packed_.panel_bytes;
+  }
+
+  // As multiply(), for any two panels in the place of a slice's. The second may not lie before the first.
+  void multiply_pair(int first, int second, const Activations& x, int first_row, int rows, float* sums) const {
+    PackedMatrix pair = packed_;
+    pair.data += offset_of(first);
+    pair.part_bytes = offset_of(second) - offset_of(first);
+    kernel(rows)(pair, {0, 2 * kLanes}, x, first_row, rows, sums);
   }
 
   const FormatKernels& format() const { return format_; }
@@ -66,6 +81,7 @@ class Matrix {
   int strips() const { return ceil_div(channels(), format_.strip); }
 
  private:
+  Multiply kernel(int rows) const { return rows >= format_.tall.from_rows ? format_.tall.multiply : format_.multiply; }
   size_t row_bytes() const { return size_t(columns()) / format_.file_block_weights * format_.file_block_bytes; }
 
   const FormatKernels& format_;

@@ -43,6 +43,15 @@ int Frame::rows(const Value& value) const {
   return total;
 }
 
+std::unique_ptr<Program> Program::guest() const {
+  require(finished_, "the program is not finished");
+  auto guest = std::make_unique<Program>(kernels_, pool_);
+  guest->kv_layers_ = kv_layers_;
+  guest->cache_groups_ = cache_groups_;
+  guest->is_guest_ = true;
+  return guest;
+}
+
 Value Program::new_value(int width, RowSet row_set) {
   require(!finished_, "the program is already finished");
   require(width > 0, "a value needs a width");
@@ -71,6 +80,7 @@ size_t Program::reserve_in_state(size_t bytes) {
 
 KvLayer Program::reserve_in_page(KvLayer layer) {
   using enum WeightType;
+  require(!is_guest_, "a guest has no pages of its own");
   require(layer.type == F16 || layer.type == F32 || layer.type == Q8_0, "the cache holds F16, F32 or Q8_0");
   layer.cache_group = std::ranges::find(cache_groups_, layer.window, &CacheGroup::window) - cache_groups_.begin();
   if (layer.cache_group == cache_groups_.size()) cache_groups_.emplace_back().window = layer.window;
@@ -88,7 +98,8 @@ void Program::add_output(const Value& value) {
 
 void Program::finish(const std::vector<int>& pages, int states) {
   require(!finished_ && states >= 0, "a program is finished once");
-  require(pages.size() == cache_groups_.size() && std::ranges::all_of(pages, [](int count) { return count >= 0; }),
+  require(pages.size() == (is_guest_ ? 0 : cache_groups_.size()) &&
+              std::ranges::all_of(pages, [](int count) { return count >= 0; }),
           "each cache group needs a number of pages");
   finished_ = true;
   assign_slots();
@@ -98,7 +109,7 @@ void Program::finish(const std::vector<int>& pages, int states) {
     CacheGroup& group = cache_groups_[i];
     if (group.page_bytes % (2 * kStagger) == 0) group.page_bytes += kStagger;
     group.pages = pages[i];
-    group.memory = os::Region(group.page_bytes * (size_t(group.pages) + 1));
+    group.memory = std::make_shared<os::Region>(group.page_bytes * (size_t(group.pages) + 1));
   }
   state_slots_ = states;
   states_ = os::Region(state_bytes_ * states);
@@ -107,7 +118,7 @@ void Program::finish(const std::vector<int>& pages, int states) {
 std::span<uint8_t> Program::page(int cache_group, int index) {
   const CacheGroup& group = cache_groups_.at(cache_group);
   require(index >= 0 && index < group.pages, "a page is out of range");
-  return {group.memory.data() + index * group.page_bytes, group.page_bytes};
+  return {group.memory->data() + index * group.page_bytes, group.page_bytes};
 }
 
 std::span<uint8_t> Program::state(int slot) {
@@ -146,7 +157,6 @@ void Program::check(const std::vector<Segment>& segments) const {
     require(segment.wanted.size() == outputs_.size(), "a segment must say what it wants of each output");
     for (int32_t token : segment.tokens) require(token >= 0 && token < vocabulary_, "a token id is out of range");
     for (int wanted : segment.wanted) require(wanted >= 0 && size_t(wanted) <= rows, "a segment wants rows it lacks");
-    for (int32_t token : segment.shortlist.others) require(token >= 0, "a token id is out of range");
     if (state_bytes_ > 0) {
       const auto [slot, settled, settles] = segment.state;
       const int end = segment.position + int(rows);

@@ -82,6 +82,9 @@ class Program {
  public:
   Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool) : kernels_(kernels), pool_(std::move(pool)) {}
 
+  // An empty program that has no pages of its own, and can attend to the KV layers of this one.
+  std::unique_ptr<Program> guest() const;
+
   const Kernels& kernels() const { return kernels_; }
 
   // Recording. The functions in ops/ops.h build on these.
@@ -140,6 +143,7 @@ class Program {
   std::vector<KvLayer> kv_layers_;
   size_t query_floats_ = 0;
   std::deque<CacheGroup> cache_groups_;
+  bool is_guest_ = false;
 
   size_t state_bytes_ = 0;
   int state_slots_ = 0;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 #include <stdexcept>
 #include <unordered_map>
 
@@ -13,6 +14,7 @@ namespace forerun {
 namespace {
 
 constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+constexpr float kMostLogOdds = 20;  // so that sums of odds stay finite
 
 // SplitMix64's finaliser.
 uint64_t mix(uint64_t x) {
@@ -207,6 +209,18 @@ std::vector<std::pair<int32_t, float>> likeliest(const Kernels& kernels, std::sp
   }
   for (auto& [token, weight] : top) weight /= total;
   return top;
+}
+
+void add_panel_odds(const Kernels& kernels, std::span<const float> logits, std::span<float> odds) {
+  std::vector<float> best(odds.size());
+  for (size_t first = 0; first < logits.size(); first += kLanes)
+    best[first / kLanes] = kernels.max(&logits[first], int(std::min<size_t>(kLanes, logits.size() - first)));
+  const float typical = std::reduce(best.begin(), best.end()) / float(best.size());
+  if (!std::isfinite(typical)) return;
+  for (float& logit : best) logit = std::min(logit - typical, kMostLogOdds);
+  kernels.exp_sum(best.data(), int(best.size()), kMostLogOdds, 1, best.data());
+  const float scale = std::exp(kMostLogOdds);
+  for (size_t panel = 0; panel < odds.size(); ++panel) odds[panel] += scale * best[panel];
 }
 
 }  // namespace forerun

@@ -54,4 +54,7 @@ std::vector<int32_t> top_tokens(const Kernels&, std::span<const float> logits, s
 // Those of them that are finite, with their probabilities in a softmax over them alone.
 std::vector<std::pair<int32_t, float>> likeliest(const Kernels&, std::span<const float> logits, size_t k);
 
+// Adds to each panel the odds of its likeliest token, against that of a typical panel.
+void add_panel_odds(const Kernels&, std::span<const float> logits, std::span<float> odds);
+
 }  // namespace forerun

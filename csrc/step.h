@@ -18,11 +18,8 @@ struct Recurrence {
   int settles;  // after it
 };
 
-// The tokens whose logits are needed: those below `first`, and the listed ones. A first of 0 means all.
-struct Shortlist {
-  int first;
-  std::vector<int32_t> others;
-};
+// For each panel of the vocabulary, whether its logits are needed. An empty list means all.
+using Shortlist = std::vector<uint8_t>;
 
 // In place of a page that is wholly behind its group's window.
 inline constexpr int32_t kNoPage = -1;

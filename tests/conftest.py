@@ -7,6 +7,7 @@ from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["FORERUN_MODELS_FILE"] = str(Path(__file__).with_name("no-such-models.toml"))
+os.environ["FORERUN_HEADS_DIR"] = str(Path(__file__).with_name("no-such-heads"))
 os.environ["FORERUN_HISTORY_FILE"] = ""
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's threads spin on the other worker's core
 

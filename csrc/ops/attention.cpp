@@ -18,14 +18,23 @@ struct Bundle {
   int kv_head;
   int first;
   int count;
-  int first_chunk;
-  int chunks;
+  int window;
+  int first_chunk = 0;
+  int chunks = 0;
+};
+
+// The slots that a query sees, within its window.
+enum class Sight {
+  Causal,  // up to its own
+  Block,   // up to the last of its segment
+  Past,    // those before its own, which nobody has written yet
 };
 
 class Attention : public Operation {
  public:
-  explicit Attention(const KvLayer& layer, const std::vector<float>& sinks = {})
+  explicit Attention(const KvLayer& layer, const std::vector<float>& sinks = {}, Sight sight = Sight::Causal)
       : layer_(layer),
+        sight_(sight),
         kv_heads_(layer.kv_heads),
         group_(layer.group()),
         key_dim_(layer.key_dim),
@@ -70,9 +79,13 @@ class Attention : public Operation {
   const CacheKernels& cache_kernels(const Frame& frame) const { return layer_.kernels(frame.kernels); }
   size_t query_floats() const { return kBundleQueries * key_dim_ + layer_.spare_floats(); }  // the spare follows them
   size_t partials_floats(int queries) const { return size_t(queries) * partial_floats(value_dim_); }
-  int visible(const Bundle& bundle, int query) const { return bundle.first_slot + (bundle.first + query) / group_ + 1; }
+  int slot_of(const Bundle& bundle, int query) const { return bundle.first_slot + (bundle.first + query) / group_; }
+  int visible(const Bundle& bundle, int query) const {
+    if (sight_ == Sight::Block) return cached(*bundle.segment) + int(bundle.segment->tokens.size());
+    return slot_of(bundle, query) + (sight_ == Sight::Causal);
+  }
   int first_chunk(const Bundle& bundle, int query) const {
-    return std::max(0, visible(bundle, query) - layer_.window) / kChunkTokens;
+    return std::max(0, visible(bundle, query) - bundle.window) / kChunkTokens;
   }
   float* place(const Frame& frame, const Value& value, const Bundle& bundle, int query, int dim) const {
     const int index = bundle.first + query;
@@ -107,13 +120,18 @@ class Attention : public Operation {
 
   std::vector<Bundle> make_bundles(const Frame& frame, int size) const {
     std::vector<Bundle> bundles;
+    const bool by_row = sight_ == Sight::Block && layer_.window != kNoWindow;
     int key_row = 0, query_row = 0;
     for (const Segment& segment : frame.segments) {
+      require(sight_ != Sight::Past || (segment.tokens.size() == 1 && cached(segment) > 0),
+              "one row must follow what is cached");
       const int rows = int(segment.tokens.size()), asking = rows_of(segment, inputs[0].row_set);
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head)
-        for (int first = 0; first < asking * group_; first += size) {
-          const int count = std::min(size, asking * group_ - first);
-          Bundle bundle{&segment, key_row, query_row, cached(segment) + rows - asking, kv_head, first, count, 0, 0};
+        for (int first = 0, count; first < asking * group_; first += count) {
+          count = std::min(size, by_row ? group_ - first % group_ : asking * group_ - first);
+          Bundle bundle{&segment, key_row, query_row, cached(segment) + rows - asking, kv_head, first, count, 0};
+          // The kernels count a window back from the last visible slot, and not from the query's own.
+          bundle.window = std::max(1, layer_.window + visible(bundle, 0) - slot_of(bundle, 0) - 1);
           bundle.first_chunk = first_chunk(bundle, 0);
           bundle.chunks = ceil_div(visible(bundle, count - 1), kChunkTokens) - bundle.first_chunk;
           bundles.push_back(bundle);
@@ -161,7 +179,7 @@ class Attention : public Operation {
   // Here and below, chunks are counted from the bundle's first.
   void attend(const Frame& frame, const Bundle& bundle, const Queries& queries, int chunk, float* partials) const {
     const CachedHead head = head_of(frame, *bundle.segment, bundle.kv_head, queries.values + kBundleQueries * key_dim_);
-    cache_kernels(frame).attend(head, bundle.first_chunk + chunk, queries.values, queries.visible, layer_.window,
+    cache_kernels(frame).attend(head, bundle.first_chunk + chunk, queries.values, queries.visible, bundle.window,
                                 bundle.count, layer_.scale, partials);
   }
 
@@ -236,6 +254,7 @@ class Attention : public Operation {
   }
 
   KvLayer layer_;
+  Sight sight_;
   int kv_heads_, group_, key_dim_, value_dim_;
   std::vector<float> sinks_;  // for each head, the partial of a slot whose value is zero
 };
@@ -246,51 +265,78 @@ class Store : public Operation {
 
   bool is_needed(const Frame&) const override { return true; }
 
-  void run(const Frame& frame) const override { cache_rows(frame, layer_, inputs[0]); }
+  void run(const Frame& frame) const override {
+    frame.pool.run(layer_.kv_heads,
+                   [&](int kv_head, int) { cache_rows(frame, layer_, inputs[0], inputs.back(), kv_head); });
+  }
 
  private:
   KvLayer layer_;
 };
 
-Value record(Program& program, std::vector<Value> inputs, const KvLayer& layer, const std::vector<float>& sinks = {}) {
+// `inputs` are the queries, and then whatever is to be cached.
+Value record(Program& program, std::vector<Value> inputs, const KvLayer& layer, const std::vector<float>& sinks = {},
+             Sight sight = Sight::Causal) {
   require(sinks.empty() || sinks.size() == size_t(layer.heads), "each head needs one sink");
   require(!(inputs[0].row_set & kUnselected), "the queries must be those of the last rows");
-  require((inputs[1].row_set | inputs.back().row_set) == kAllRows, "attention needs the keys of every row");
+  for (size_t i = 1; i < inputs.size(); ++i)
+    require(inputs[i].row_set == kAllRows, "attention needs the keys of every row");
   require(layer.scale > 0, "the attention scale must be positive");
   const Value out = program.new_value(layer.heads * layer.value_dim, inputs[0].row_set);
-  program.append(std::make_unique<Attention>(program.reserve_in_page(layer), sinks), std::move(inputs), {out});
+  program.append(std::make_unique<Attention>(layer, sinks, sight), std::move(inputs), {out});
   return out;
+}
+
+KvLayer new_layer(Value keys, Value values, int kv_heads, WeightType cache_type, int window) {
+  require(window >= 0 && window <= kNoWindow, "the window is out of range");
+  require(kv_heads > 0 && keys.width % kv_heads == 0 && values.width % kv_heads == 0,
+          "the heads do not divide the rows");
+  return {0, kv_heads,   keys.width / kv_heads,      values.width / kv_heads, false,
+          1, cache_type, window ? window : kNoWindow};
+}
+
+KvLayer for_queries(KvLayer layer, Value queries, float scale) {
+  require(!layer.latent && queries.width % (layer.kv_heads * layer.key_dim) == 0, "the heads do not fit the keys");
+  layer.heads = queries.width / layer.key_dim;
+  layer.scale = scale;
+  return layer;
 }
 
 }  // namespace
 
 Value attention(Program& program, Value queries, Value keys, Value values, int kv_heads, float scale,
                 WeightType cache_type, int window, const std::vector<float>& sinks) {
-  require(window >= 0 && window <= kNoWindow, "the window is out of range");
-  require(kv_heads > 0 && keys.width % kv_heads == 0 && values.width % kv_heads == 0 && queries.width % keys.width == 0,
-          "the heads do not divide the rows");
-  const int key_dim = keys.width / kv_heads;
-  const KvLayer layer{queries.width / key_dim,    kv_heads, key_dim, values.width / kv_heads, false, scale, cache_type,
-                      window ? window : kNoWindow};
-  return record(program, {queries, keys, values}, layer, sinks);
+  const KvLayer layer = for_queries(new_layer(keys, values, kv_heads, cache_type, window), queries, scale);
+  return record(program, {queries, keys, values}, program.reserve_in_page(layer), sinks);
 }
 
 Value borrowed_attention(Program& program, Value queries, int index, float scale) {
-  KvLayer layer = program.kv_layer(index);
-  require(!layer.latent && queries.width % (layer.kv_heads * layer.key_dim) == 0, "the heads do not fit the keys");
-  require(!(queries.row_set & kUnselected), "the queries must be those of the last rows");
-  require(scale > 0, "the attention scale must be positive");
-  layer.heads = queries.width / layer.key_dim;
-  layer.scale = scale;
-  const Value out = program.new_value(layer.heads * layer.value_dim, queries.row_set);
-  program.append(std::make_unique<Attention>(layer), {queries}, {out});
-  return out;
+  return record(program, {queries}, for_queries(program.kv_layer(index), queries, scale));
+}
+
+Value past_attention(Program& program, Value queries, int index, float scale) {
+  return record(program, {queries}, for_queries(program.kv_layer(index), queries, scale), {}, Sight::Past);
+}
+
+Value block_attention(Program& program, Value queries, Value keys, Value values, int index, float scale, int window,
+                      bool causal, const std::vector<float>& sinks) {
+  KvLayer layer = for_queries(program.kv_layer(index), queries, scale);
+  require(keys.width == layer.kv_heads * layer.key_dim && values.width == layer.kv_heads * layer.value_dim,
+          "the keys do not fit the layer");
+  if (window > 0) layer.window = std::min(layer.window, window);
+  return record(program, {queries, keys, values}, layer, sinks, causal ? Sight::Causal : Sight::Block);
 }
 
 Value latent_attention(Program& program, Value queries, Value keys, int value_dim, float scale, WeightType cache_type) {
   require(queries.width % keys.width == 0 && value_dim > 0 && value_dim <= keys.width, "the heads do not fit the keys");
-  return record(program, {queries, keys},
-                {queries.width / keys.width, 1, keys.width, value_dim, true, scale, cache_type});
+  const KvLayer layer{queries.width / keys.width, 1, keys.width, value_dim, true, scale, cache_type};
+  return record(program, {queries, keys}, program.reserve_in_page(layer));
+}
+
+void store_keys(Program& program, Value keys, Value values, int kv_heads, WeightType cache_type, int window) {
+  require((keys.row_set | values.row_set) == kAllRows, "every row must be stored");
+  const KvLayer layer = program.reserve_in_page(new_layer(keys, values, kv_heads, cache_type, window));
+  program.append(std::make_unique<Store>(layer), {keys, values}, {});
 }
 
 void store(Program& program, Value x, WeightType cache_type) {

@@ -11,14 +11,16 @@ inline CachedHead cached_head(const Frame& frame, const KvLayer& layer, const Se
                     spare);
 }
 
-// Caches every row of the step as a key of a latent layer.
-inline void cache_rows(const Frame& frame, const KvLayer& layer, const Value& keys) {
+// Caches one head of every row of the step. A latent layer ignores the values.
+inline void cache_rows(const Frame& frame, const KvLayer& layer, const Value& keys, const Value& values, int kv_head) {
   int row = 0;
   for (const Segment& segment : frame.segments) {
-    const CachedHead head = cached_head(frame, layer, segment, 0, nullptr);
+    const CachedHead head = cached_head(frame, layer, segment, kv_head, nullptr);
     const int first = segment.tables[layer.cache_group].cached;
-    for (int slot = first; slot < first + int(segment.tokens.size()); ++slot)
-      layer.kernels(frame.kernels).write(head, slot, frame.row(keys, row++), nullptr);
+    for (int slot = first; slot < first + int(segment.tokens.size()); ++slot, ++row)
+      layer.kernels(frame.kernels)
+          .write(head, slot, frame.row(keys, row) + kv_head * layer.key_dim,
+                 frame.row(values, row) + kv_head * layer.value_dim);
   }
 }
 

@@ -125,6 +125,17 @@ Value attention(Program&, Value queries, Value keys, Value values, int kv_heads,
 // Attends to what an earlier call of attention() has cached.
 Value borrowed_attention(Program&, Value queries, int layer, float scale);
 
+// For a guest program: one row of each segment attends to what the host has cached before it.
+Value past_attention(Program&, Value queries, int layer, float scale);
+
+// For a guest program: writes the keys and values after those of a layer of the host, and attends to them all.
+// Unless it is causal, a row sees the later rows of its segment too. The window may be shorter than the layer's.
+Value block_attention(Program&, Value queries, Value keys, Value values, int layer, float scale, int window,
+                      bool causal, const std::vector<float>& sinks);
+
+// Caches keys and values for a guest to attend to.
+void store_keys(Program&, Value keys, Value values, int kv_heads, WeightType cache_type, int window);
+
 // As attention(), with one KV head, whose values are the first columns of its keys and are not stored again.
 Value latent_attention(Program&, Value queries, Value keys, int value_dim, float scale, WeightType cache_type);
 
@@ -145,6 +156,9 @@ void store(Program&, Value x, WeightType cache_type);
 // A causal convolution of each column with its own taps, which are [width][x.width], oldest first.
 // Then the bias, unless it is empty, and silu if that is asked for.
 Value convolve(Program&, Value x, std::vector<float> taps, std::vector<float> bias, bool silu);
+
+// What block_convolve() in backends/graph.py says. The taps are [count][x.width].
+Value block_convolve(Program&, Value x, Value corrections, std::vector<float> taps);
 
 // The gated delta rule, over rows of [queries, keys, values].
 Value delta_rule(Program&, Value qkv, Value step_logits, Value strength_logits, DeltaRule);

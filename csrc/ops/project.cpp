@@ -1,5 +1,6 @@
 // Matrix products. A task is a slice of channels over a run of rows; the summed axis is never split.
 #include <limits>
+#include <numeric>
 
 #include "ops/ops.h"
 
@@ -47,10 +48,10 @@ class Product : public Operation {
     return width;
   }
 
-  // Lays the input out once for each kind of weight, then calls body(task, multiply) for each
-  // task, where multiply(projection, first channel, sums) computes the task's rows.
+  // Lays the input out once for each kind of weight, then calls body(task, input) for each task,
+  // where input(projection) is the layout for that one.
   template <class Body>
-  void for_each_task(const Frame& frame, int slices, int width, const Body& body) const {
+  void for_each_task(const Frame& frame, int slices, size_t bytes, const Body& body) const {
     const Value& x = inputs[0];
     const int rows = frame.rows(x);
     const size_t layout_bytes = activation_bytes(rows, x.width);
@@ -64,13 +65,22 @@ class Product : public Operation {
     const auto run_task = [&](int index, int) {
       const int first_row = index / slices * run_rows;
       const Task task{index % slices, first_row, std::min(run_rows, rows - first_row)};
-      body(task, [&](size_t projection, int first, float* sums) {
-        projections_[projection].matrix->multiply({first, width}, layout(layout_of_[projection]), task.first_row,
-                                                  task.rows, sums);
-      });
+      body(task, [&](size_t projection) { return layout(layout_of_[projection]); });
     };
-    frame.pool.run(ceil_div(rows, run_rows) * slices, run_task, bytes_);
+    frame.pool.run(ceil_div(rows, run_rows) * slices, run_task, bytes);
   }
+
+  // Calls body(task, multiply), where multiply(projection, first channel, sums) computes the task's rows.
+  template <class Body>
+  void for_each_slice(const Frame& frame, int slices, int width, const Body& body) const {
+    for_each_task(frame, slices, bytes_, [&](const Task& task, const auto& input) {
+      body(task, [&](size_t projection, int first, float* sums) {
+        matrix(projection).multiply({first, width}, input(projection), task.first_row, task.rows, sums);
+      });
+    });
+  }
+
+  const Matrix& matrix(size_t projection) const { return *projections_[projection].matrix; }
 
   const float* bias(size_t projection, int column) const {
     const auto& values = projections_[projection].bias;
@@ -96,7 +106,7 @@ struct Project : Product {
     const int width = width_for(frame, strips);
     const auto slices_of = [&](size_t projection) { return ceil_div(results[projection].width, width); };
     for (size_t i = 0; i < results.size(); ++i) slices += slices_of(i);
-    for_each_task(frame, slices, width, [&](const Task& task, const auto& multiply) {
+    for_each_slice(frame, slices, width, [&](const Task& task, const auto& multiply) {
       size_t projection = 0;
       int slice = task.slice;
       for (; slice >= slices_of(projection); ++projection) slice -= slices_of(projection);
@@ -111,38 +121,72 @@ struct Project : Product {
   }
 };
 
-struct Logits : Product {
+// A task is a whole strip, or two of the panels that are needed without their neighbours.
+class Logits : public Product {
+ public:
   using Product::Product;
 
   void run(const Frame& frame) const override {
     const Value& out = results[0];
-    const std::vector<int> strips = needed_strips(frame);
-    if (int(strips.size()) < strips_of(0))
+    const Matrix& table = matrix(0);
+    const auto [strips, panels] = needed(frame);
+    const int whole = int(strips.size()), pairs = ceil_div(int(panels.size()), 2);
+    if (whole < table.strips())
       std::fill(frame.row(out, 0), frame.row(out, frame.rows(out)), -std::numeric_limits<float>::infinity());
-    for_each_task(frame, int(strips.size()), strip_width(), [&](const Task& task, const auto& multiply) {
+    if (whole + pairs == 0) return;
+    const size_t bytes = table.bytes() / table.strips() * (whole + panels.size() * kLanes / strip_width());
+    for_each_task(frame, whole + pairs, bytes, [&](const Task& task, const auto& input) {
       alignas(64) float sums[kTaskRows * kMaxStrip];
-      const int column = strips[task.slice] * strip_width();
-      multiply(0, column, sums);
-      frame.kernels.store_strip(sums, task.rows, std::min(strip_width(), out.width - column), nullptr, nullptr,
-                                frame.row(out, task.first_row) + column, out.width);
+      const auto store = [&](const float* own, int column, int width) {
+        frame.kernels.store_strip(own, task.rows, std::min(width, out.width - column), nullptr, nullptr,
+                                  frame.row(out, task.first_row) + column, out.width);
+      };
+      if (task.slice < whole) {
+        const int column = strips[task.slice] * strip_width();
+        table.multiply({column, strip_width()}, input(0), task.first_row, task.rows, sums);
+        store(sums, column, strip_width());
+      } else {
+        // Each of the two streams goes on where the last task's ended, as far as the panels allow.
+        const size_t pair = task.slice - whole;
+        const int first = panels[pair], second = panels[std::min(pair + pairs, panels.size() - 1)];
+        table.multiply_pair(first, second, input(0), task.first_row, task.rows, sums);
+        store(sums, first * kLanes, kLanes);
+        if (pair + pairs < panels.size()) store(sums + kLanes, second * kLanes, kLanes);
+      }
     });
   }
 
-  std::vector<int> needed_strips(const Frame& frame) const {
-    const int width = results[0].width;
-    std::vector<uint8_t> needed(strips_of(0));
+ private:
+  struct Needed {
+    std::vector<int> strips;
+    std::vector<int> panels;  // of the other strips, in the order of their memory
+  };
+
+  Needed needed(const Frame& frame) const {
+    const int parts = strip_width() / kLanes, strips = strips_of(0), panels = ceil_div(results[0].width, kLanes);
+    Needed found;
+    Shortlist wanted(strips * parts);
     for (const Segment& segment : frame.segments) {
       if (rows_of(segment, results[0].row_set) == 0) continue;
-      const auto& [first, others] = segment.shortlist;
-      std::fill_n(needed.begin(), ceil_div(first > 0 ? std::min(first, width) : width, strip_width()), 1);
-      for (int32_t token : others)
-        if (token < width) needed[token / strip_width()] = 1;
+      if (segment.shortlist.empty()) {
+        found.strips.resize(strips);
+        std::iota(found.strips.begin(), found.strips.end(), 0);
+        return found;
+      }
+      const size_t listed = std::min<size_t>(panels, segment.shortlist.size());
+      for (size_t panel = 0; panel < listed; ++panel) wanted[panel] |= segment.shortlist[panel] != 0;
     }
-    std::vector<int> strips;
-    strips.reserve(needed.size());
-    for (size_t strip = 0; strip < needed.size(); ++strip)
-      if (needed[strip]) strips.push_back(int(strip));
-    return strips;
+    const int least = matrix(0).can_pair_panels() ? parts : 1;
+    for (int strip = 0; strip < strips; ++strip) {
+      uint8_t* own = &wanted[strip * parts];
+      if (std::reduce(own, own + parts, 0) < least) continue;
+      found.strips.push_back(strip);
+      std::fill_n(own, parts, 0);
+    }
+    for (int part = 0; part < parts; ++part)
+      for (int panel = part; panel < panels; panel += parts)
+        if (wanted[panel]) found.panels.push_back(panel);
+    return found;
   }
 };
 
@@ -182,7 +226,7 @@ struct Glu : Product {
   void run(const Frame& frame) const override {
     const Value& out = results[0];
     const int width = width_for(frame, strips_of(0));
-    for_each_task(frame, ceil_div(out.width, width), width, [&](const Task& task, const auto& multiply) {
+    for_each_slice(frame, ceil_div(out.width, width), width, [&](const Task& task, const auto& multiply) {
       const int column = task.slice * width, n = std::min(width, out.width - column);
       alignas(64) float sums[2][kTaskRows * kMaxStrip];
       for (size_t i = 0; i < 2; ++i) {

@@ -1,4 +1,4 @@
-// Operations that treat each row alone.
+// Operations that need no cache and no matrix product.
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -235,6 +235,28 @@ Value rope(Program& program, Value x, Value angles, int head_dim, bool adjacent)
         for (int pair = 0; adjacent && pair < pairs; ++pair)
           result[pair] = head[2 * pair], result[pairs + pair] = head[2 * pair + 1];
         frame.kernels.rotate(adjacent ? result : head, frame.row(angles, row), pairs, result);
+      }
+    });
+  });
+}
+
+Value block_convolve(Program& program, Value x, Value corrections, std::vector<float> taps) {
+  const int count = int(taps.size()) / x.width;
+  require(count > 0 && taps.size() % x.width == 0 && corrections.width % count == 0 &&
+              x.width % (corrections.width / count) == 0 && (x.row_set | corrections.row_set) == kAllRows,
+          "the taps do not fit the rows");
+  const int groups = corrections.width / count, group_size = x.width / groups;
+  return record(program, {x, corrections}, x.width, kAllRows, [=](const Frame& frame, const Value& out) {
+    for_each_token(frame, out, [&](int row, const Segment&, size_t index) {
+      float* sums = frame.row(out, row);
+      std::fill_n(sums, x.width, 0.f);
+      for (int tap = 0; tap < count && size_t(tap) <= index; ++tap) {
+        const float *earlier = frame.row(x, row - tap), *weights = &taps[tap * x.width];
+        for (int group = 0; group < groups; ++group) {
+          const float correction = frame.row(corrections, row)[tap * groups + group];
+          for (int i = group * group_size; i < (group + 1) * group_size; ++i)
+            sums[i] += (weights[i] + correction) * earlier[i];
+        }
       }
     });
   });

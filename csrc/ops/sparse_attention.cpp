@@ -31,7 +31,7 @@ class ChooseKeys : public Operation {
   bool is_needed(const Frame&) const override { return true; }
 
   void run(const Frame& frame) const override {
-    cache_rows(frame, layer_, inputs[1]);
+    cache_rows(frame, layer_, inputs[1], inputs[1], 0);
     const std::vector<Query> queries = queries_of(frame, layer_, inputs[0].row_set);
     if (queries.empty()) return;
     const int chunks = ceil_div(std::ranges::max(queries, {}, &Query::visible).visible, kChunkTokens);
@@ -99,7 +99,7 @@ class SparseAttention : public Operation {
 
   void run(const Frame& frame) const override {
     note_queries(frame, layer_, inputs[0]);
-    cache_rows(frame, layer_, inputs[1]);
+    cache_rows(frame, layer_, inputs[1], inputs[1], 0);
     const std::vector<Query> queries = queries_of(frame, layer_, inputs[0].row_set);
     if (queries.empty()) return;
     const int rows = int(queries.size());

@@ -9,6 +9,7 @@ _Floats: TypeAlias = NDArray[np.float32]
 
 PAGE_TOKENS: int
 CHUNK_TOKENS: int
+PANEL_TOKENS: int
 NO_PAGE: int
 UNDO_TOKENS: int
 UNSELECTED: int
@@ -19,6 +20,7 @@ def quantize(type: int, weights: _Floats, out: NDArray[np.uint8], /) -> None: ..
 def uniform_noise(seed: int, index: int, token: int, /) -> float: ...
 def log_sum_exp(logits: _Floats, /) -> float: ...
 def top_tokens(logits: _Floats, k: int, /) -> list[int]: ...
+def add_panel_odds(logits: _Floats, odds: _Floats, /) -> None: ...
 def likeliest(logits: _Floats, k: int, /) -> list[tuple[int, float]]: ...
 
 class SuffixIndex:
@@ -67,7 +69,7 @@ class Segment:
         tables: Sequence[tuple[int, Sequence[int]]],
         wanted: Sequence[int],
         state: tuple[int, int, int],
-        shortlist: tuple[int, Sequence[int]],
+        shortlist: bytes,
         renumbered: int,
         queries: _Floats,
         /,
@@ -153,6 +155,22 @@ class Program:
     def sparse_attention(
         self, queries: Value, keys: Value, chosen: Value, value_dim: int, scale: float, cache_type: int, /
     ) -> Value: ...
+    def guest(self) -> Program: ...
+    def past_attention(self, queries: Value, layer: int, scale: float, /) -> Value: ...
+    def block_attention(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        layer: int,
+        scale: float,
+        window: int,
+        causal: bool,
+        sinks: Sequence[float],
+        /,
+    ) -> Value: ...
+    def store_keys(self, keys: Value, values: Value, kv_heads: int, cache_type: int, window: int, /) -> None: ...
+    def block_convolve(self, x: Value, corrections: Value, taps: _Floats, /) -> Value: ...
     def borrowed_attention(self, queries: Value, layer: int, scale: float, /) -> Value: ...
     def latent_attention(
         self, queries: Value, keys: Value, value_dim: int, scale: float, cache_type: int, /

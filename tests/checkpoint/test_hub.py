@@ -15,7 +15,7 @@ import gguf
 import pytest
 
 from forerun import LLM, ForerunWarning, ModelError
-from forerun.checkpoint.hub import _asking, choose_gguf, choose_head
+from forerun.checkpoint.hub import _asking, choose_gguf
 from forerun.system import format_bytes
 from support.commands import forerun
 from support.eagle3 import Head
@@ -191,12 +191,6 @@ def test_a_tag_is_not_what_a_file_was_made_from():
         choose_gguf(["MTP-m-Q4_K_M.gguf"], None, "repo")
 
 
-def test_the_head_is_the_one_most_like_the_model():
-    files = ["m-9B-Q5_0.gguf", "mtp-m-4B-Q8_0.gguf", "mtp-m-9B-BF16.gguf", "mtp-m-9B-Q4_0.gguf", "mtp-m-9B-Q8_0.gguf"]
-    assert [choose_head(files, f"m-9B-{tag}.gguf") for tag in ("Q5_0", "Q4_0")] == [files[4], files[3]]
-    assert choose_head(files[:2], files[0]) is None
-
-
 def test_use_mtp_fetches_the_head_beside_the_model(hub, tiny_gguf, tmp_path):
     def part(is_head):
         def keep(tensors):
@@ -207,13 +201,33 @@ def test_use_mtp_fetches_the_head_beside_the_model(hub, tiny_gguf, tmp_path):
 
     hub.repos["org/apart"] = {"m-Q4_K_M.gguf": part(False), "MTP/mtp-m-Q8_0.gguf": part(True)}
     command = ("run", "org/apart", "Hi", "-n", "2")
-    assert hub.run(*command)[0] == 0
+    assert hub.run(*command, "--draft-model", "none")[0] == hub.run(*command)[0] == 0
     assert not any("MTP" in request for request in hub.requests)
     for environment in ({}, {"HF_HUB_OFFLINE": "1"}):
         status, _, report = hub.run(*command, "--use-mtp", **environment)
         assert (status, "draft-mtp" in report) == (0, True), report
     assert "no MTP head" in hub.run("run", "org/gguf", "Hi", "--use-mtp")[2]
-    assert "The MTP head of org/gguf" in hub.run("run", "org/gguf", "Hi", "--use-mtp", HF_HUB_OFFLINE="1")[2]
+    assert "The draft head of org/gguf" in hub.run("run", "org/gguf", "Hi", "--use-mtp", HF_HUB_OFFLINE="1")[2]
+
+
+@pytest.mark.parametrize("layout", ["gguf", "safeailab"])
+def test_a_head_comes_with_its_model_or_with_a_later_pull(hub, tiny_gguf, tmp_path, layout):
+    path = Head().save(tmp_path / "head", layout)
+    head = {"eagle3-m-F32.gguf": path} if layout == "gguf" else {f"eagle3/{own.name}": own for own in path.iterdir()}
+    head = {name: own.read_bytes() for name, own in head.items()}
+    model = {"m-Q4_K_M.gguf": tiny_gguf().read_bytes(), "eagle3-other-F32.gguf": b"x"}
+    hub.repos |= {"org/both": model | head, "org/later": model}
+
+    def drafts(repo, **environment):
+        status, _, report = hub.run("run", repo, "Hi", "-n", "2", **environment)
+        assert status == 0, report
+        return "draft-eagle3) with eagle3" in report
+
+    assert (drafts("org/both"), drafts("org/later")) == (True, False)
+    hub.repos["org/later"] = model | head
+    assert hub.run("pull", "org/later")[0] == 0
+    assert drafts("org/later", HF_HUB_OFFLINE="1")
+    assert not any("eagle3-other-F32.gguf" in request for request in hub.requests)
 
 
 def test_a_file_from_an_earlier_revision_is_still_found_offline(hub):

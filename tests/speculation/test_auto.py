@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import forerun
-from forerun.runner.runner import Runner
+from forerun.runner.runner import GuestRunner, Runner
 from forerun.speculation.acceptance import AcceptanceModel
 from forerun.speculation.auto import Auto
 from forerun.speculation.costs import PassCosts
@@ -18,6 +18,7 @@ from forerun.speculation.payoff import Payoff
 from forerun.speculation.protocol import Verification
 from forerun.speculation.recycling import Recycling
 from forerun.speculation.text_sources import TextSources
+from support.block_heads import BlockHead
 from support.drafting import FEW_TOKENS
 from support.tiny import random_ids
 
@@ -86,6 +87,42 @@ def test_a_perfect_draft_model_is_used_only_if_it_is_cheap(tiny, monkeypatch):
     with monkeypatch.context() as patch:
         assert Machine(patch, with_draft_model(tiny), row_cost=0.05).speed_up([[1]], **UNGUESSABLE) > 2.5
     assert Machine(monkeypatch, with_draft_model(tiny), 0.05, draft_cost=1.5).speed_up([[1]], **UNGUESSABLE) > 0.95
+
+
+def with_block_head(tiny, tmp_path, monkeypatch, acceptance, **machine):
+    """Its pass takes 0.15 of the target's, and each of its rows is made right with that chance."""
+    llm = LLM(tiny(), spec_draft_model=BlockHead(block_size=16).save(tmp_path / "head"))
+    text, noise = [1, *llm.generate([1], spec_type="none", **UNGUESSABLE).token_ids], random.Random(1)
+    drafter, machine = llm._runtime.drafters.named["draft-dflash"], Machine(monkeypatch, llm, **machine)
+    drafter.size, machine.blocks, forward = 0.15, [], GuestRunner.forward
+    llm._runtime.drafters._autos.clear()
+
+    def timed(runner, chunks):
+        machine.now += 0.15 * bool(chunks)
+        machine.blocks += [chunk.wanted["logits"] for chunk in chunks]
+        return forward(runner, chunks)
+
+    def logits(blocks):
+        tokens = (text[len(each.text)] if noise.random() < acceptance else noise.randrange(400) for each in blocks)
+        return [500 * np.eye(1, 416, token, np.float32)[0] for token in tokens]
+
+    monkeypatch.setattr(GuestRunner, "forward", timed)
+    monkeypatch.setattr(drafter, "_logits", logits)
+    return machine
+
+
+@pytest.mark.parametrize(
+    ("costs", "lengths", "least"),
+    [({"row_cost": 0.3, "free_rows": 4}, range(3, 6), 2.0), ({"row_cost": 0.01}, range(7, 16), 2.8)],
+)
+def test_a_block_is_as_long_as_its_rows_are_cheap(tiny, tmp_path, monkeypatch, costs, lengths, least):
+    machine = with_block_head(tiny, tmp_path, monkeypatch, 0.8, **costs)
+    assert machine.speed_up([[1]], **UNGUESSABLE) > least
+    assert int(np.median(machine.blocks)) in lengths
+
+
+def test_a_useless_block_head_is_given_up(tiny, tmp_path, monkeypatch):
+    assert with_block_head(tiny, tmp_path, monkeypatch, 0, row_cost=0.1).speed_up([[1]], **UNGUESSABLE) > 0.95
 
 
 def test_a_useless_head_is_given_up_and_reads_no_more_prompts(tiny, monkeypatch):

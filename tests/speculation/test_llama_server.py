@@ -6,13 +6,17 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 
 from forerun import LLM
 from forerun.jobs.convert import convert
 from forerun.options.params import ModelParams
 from forerun.speculation.ngram_table import read_table
+from support.assistants import Assistant
+from support.block_heads import BlockHead
 from support.drafting import SHORT_NGRAMS
 from support.eagle3 import Head
+from support.heads import edit_tensors
 from support.llama_server import running_llama_server
 from support.tiny import VOCAB_SIZE, random_ids
 from support.training import predictable, train
@@ -61,6 +65,46 @@ def test_an_eagle3_head_counts_alike(llama_cpp, tiny_gguf, tmp_path):
     ours = LLM(target, kv_type="f32", **options).generate(PROMPT, max_tokens=200, logit_bias=BIAS)
     assert ours.token_ids == theirs["tokens"]
     assert 0 < ours.timings.draft_n_accepted == theirs["timings"]["draft_n_accepted"]
+
+
+def check_counts(target, bias, **options):
+    with llama_server(target, bias, **options) as complete:
+        theirs = complete(PROMPT)
+    ours = LLM(target, kv_type="f32", **options).generate(PROMPT, max_tokens=200, logit_bias=bias)
+    assert ours.token_ids == theirs["tokens"]
+    assert 0 < ours.timings.draft_n_accepted == theirs["timings"]["draft_n_accepted"]
+    assert ours.timings.draft_n == theirs["timings"]["draft_n"]
+
+
+def test_an_assistant_counts_alike(llama_cpp, tiny, tiny_gguf, tmp_path):
+    head, target = Assistant.of(tiny("gemma4")), tiny_gguf("gemma4")
+    table = head.model.lm_head.weight
+    table[[40, 50, 60]] = 99 * torch.stack([table[1], table[2], -table[1] - table[2]])  # one of them always wins
+    path = head.save(tmp_path / "head.gguf", target)
+    check_counts(target, BIAS, spec_type="draft-mtp", spec_draft_model=path, spec_n_max=3, spec_p_min=0)
+
+
+@pytest.mark.parametrize(
+    ("head", "p_min"),
+    [
+        (BlockHead(), 0),
+        (BlockHead(window=37, extras=("sinks", "embedding")), 0.9),
+        (BlockHead("dspark"), 0.5),
+        (BlockHead("dspark", from_anchor=False, vocabulary=(*BIAS, 70), causal=True), 0),
+        (BlockHead("dflash2"), 0),
+    ],
+)
+def test_a_block_head_counts_alike(llama_cpp, editable, tmp_path, head, p_min):
+    def with_few_tokens(tensors):
+        table = tensors["lm_head.weight"]
+        table[list(BIAS)] = 9 * torch.stack([table[1], table[2], -table[1] - table[2]])
+        return tensors
+
+    folder = edit_tensors(editable("qwen3", num_hidden_layers=3, tie_word_embeddings=False), with_few_tokens)
+    convert(folder, target := tmp_path / "model.gguf")
+    path = head.save(tmp_path / "head.gguf", target)
+    options = {"spec_type": f"draft-{head.kind}", "spec_draft_model": path, "spec_n_max": 4, "spec_p_min": p_min}
+    check_counts(target, {}, **options)
 
 
 def test_a_trained_eagle3_head_is_accepted_as_often(llama_cpp, tmp_path):

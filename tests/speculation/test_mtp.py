@@ -7,7 +7,6 @@ from forerun import LLM, ArgumentError
 from forerun.loading import loader
 from forerun.runner.memory import MemoryPlan
 from forerun.sampling.sampler import Sampler
-from forerun.speculation import shortlist
 from support.drafting import FEW_TOKENS, record_draft_steps
 from support.heads import HEADED, ReferenceHead
 from support.pools import assert_nothing_is_lost
@@ -82,18 +81,18 @@ def test_a_hybrid_model_can_draft_for_another_and_loses_nothing_when_rejected(ti
     assert fed.count(0) == 1
 
 
-def test_a_trimmed_vocabulary_has_the_first_tokens_the_special_ones_and_the_texts(tiny, monkeypatch):
+def test_a_trimmed_vocabulary_has_the_special_tokens_the_texts_and_the_targets_best(tiny, monkeypatch):
     llm, rows, sample = LLM(tiny("qwen3_5", 1, vocab_size=4000), use_mtp=True), [], Sampler.sample
     prompt = [1, 2, 3000, 3]
     monkeypatch.setattr(Sampler, "draw", lambda *_: None)
     monkeypatch.setattr(Sampler, "sample", lambda *call: rows.append(call[1].copy()) or sample(*call))
     llm.generate(prompt, max_tokens=3, logit_bias={7: 99})
-    monkeypatch.setattr(shortlist, "common_tokens", lambda vocab_size: 100)
+    llm._runtime.drafters.named["draft-mtp"]._vocabulary.scored = 320
     llm.generate(prompt, max_tokens=3, logit_bias={7: 99})
     whole, trimmed = rows[1], rows[5]
     scored = np.isfinite(trimmed)
-    assert scored[[*range(100), 3000, *llm.tokenize("<|im_end|>")]].all()
-    assert scored.sum() < 400
+    assert scored[[3000, rows[4].argmax(), *llm.tokenize("<|im_end|>")]].all()
+    assert scored.sum() == 320
     np.testing.assert_array_equal(trimmed[scored], whole[scored])
 
 

@@ -29,7 +29,7 @@ def predictable(folder):
     return edit_tensors(make_checkpoint(folder, "llama", num_hidden_layers=4, tie_word_embeddings=False), damped)
 
 
-def train(model, out, kind="eagle3", ticks=20, disk=1 << 21, device="cpu", **shown):
+def train(model, out, kind="eagle3", ticks=20, disk=1 << 21, device="cpu", prompts=(), **shown):
     """Gives what it said."""
     clock = itertools.count().__next__
     with mock.patch.object(schedule, "clock", clock), mock.patch.object(student, "_BATCH_ROWS", 256):
@@ -37,6 +37,7 @@ def train(model, out, kind="eagle3", ticks=20, disk=1 << 21, device="cpu", **sho
             str(model),
             out,
             kind,
+            prompts,
             ticks,
             disk,
             ModelParams.of(OPTIONS | {"device": device}),

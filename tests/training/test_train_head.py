@@ -13,6 +13,7 @@ from forerun import LLM, ArgumentError, ModelError, NotEnoughMemoryError
 from forerun.checkpoint.types import WeightType
 from forerun.jobs import train_head
 from forerun.jobs.prompts import BUILT_IN
+from forerun.loading.pairing import with_head
 from forerun.models.eagle3 import Eagle3
 from forerun.models.model_spec import ModelSpec
 from forerun.models.opening import open_checkpoint
@@ -72,7 +73,7 @@ def test_the_digest_is_that_of_the_format(tiny, head):
 
 
 def test_quant_leaves_a_trained_head_alone(tiny, head):
-    stored = ModelSpec.open(tiny(), None).with_eagle3(open_checkpoint(head), "q8_0").auxiliary(Eagle3).tensors
+    stored = with_head(ModelSpec.open(tiny(), None), open_checkpoint(head), "q8_0").auxiliary(Eagle3).tensors
     assert {tensor.type for tensor in stored if len(tensor.shape) > 1} >= {WeightType.BF16, WeightType.Q4_0}
     assert WeightType.Q8_0 not in {tensor.type for tensor in stored}
 

@@ -192,6 +192,22 @@ def attention(queries: Rows, cache: KvCache, scale: float, sinks: Tensor | None 
     return Rows("attention", width, (queries, cache.keys, cache.values), arguments)
 
 
+def past_attention(queries: Rows, layer: int, scale: float) -> Rows:
+    """For a guest: one row of each segment attends to what that KV layer of the host has cached before it."""
+    return Rows("past_attention", queries.width, (queries,), {"layer": layer, "scale": scale})
+
+
+def block_attention(
+    queries: Rows, block: KvCache, layer: int, scale: float, *, causal: bool, sinks: Tensor | None = None
+) -> Rows:
+    """For a guest: attends to a KV layer of the host, and to the segment's own keys, which the host will overwrite.
+
+    Unless it is causal, a row sees the later rows too. A negative layer counts from the last.
+    """
+    arguments = {"layer": layer, "scale": scale, "window": block.window, "causal": causal, "sinks": sinks}
+    return Rows("block_attention", queries.width, (queries, block.keys, block.values), arguments)
+
+
 def latent_attention(queries: Rows, keys: Rows, value_dim: int, scale: float) -> Rows:
     """Attention with one KV head, whose values are the first columns of its keys."""
     width = queries.width // keys.width * value_dim
@@ -233,6 +249,14 @@ def experts(
 def convolve(x: Rows, taps: Tensor, bias: Tensor | None = None) -> Rows:
     """A causal convolution of each column with its own row of taps, the oldest first."""
     return Rows("convolve", x.width, (x,), {"taps": taps, "bias": bias, "silu": False})
+
+
+def block_convolve(x: Rows, corrections: Rows, taps: Tensor) -> Rows:
+    """Row t is the sum over i of (taps[i] + corrections[t, i]) * x[t - i], within its segment.
+
+    A correction counts for a group of neighbouring columns.
+    """
+    return Rows("block_convolve", x.width, (x, corrections), {"taps": taps})
 
 
 def delta_rule(qkv: Rows, step_logits: Rows, strength_logits: Rows, rule: DeltaRule) -> Rows:

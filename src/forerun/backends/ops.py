@@ -14,11 +14,13 @@ from forerun.checkpoint.types import Floats
 
 PAGE_TOKENS = _native.PAGE_TOKENS
 CHUNK_TOKENS = _native.CHUNK_TOKENS  # attention sums by these, so slots may be shifted by whole chunks
+PANEL_TOKENS = _native.PANEL_TOKENS  # neighbours whose logits are computed together
 NO_PAGE = _native.NO_PAGE  # in place of a page that is wholly behind its group's window
 UNDO_TOKENS = _native.UNDO_TOKENS  # the most that a recurrent state can take back
 
 Value = TypeVar("Value")
 Progress: TypeAlias = Callable[[int, int], None]  # done, total
+Shortlist: TypeAlias = bytes  # for each panel of tokens, whether its logits are needed; empty for all
 Slots: TypeAlias = tuple[int, Sequence[int]]  # how many are filled, and their pages; new tokens take the next ones
 
 
@@ -30,13 +32,6 @@ class Recurrence(NamedTuple):
     settles: int = 0  # after it
 
 
-class Shortlist(NamedTuple):
-    """The tokens whose logits are needed: those below `first`, and the others. A first of 0 means all."""
-
-    first: int = 0
-    others: Sequence[int] = ()
-
-
 class Segment(NamedTuple):
     """The new tokens of one sequence: a prompt chunk, a pending token, or that token and a draft."""
 
@@ -45,7 +40,7 @@ class Segment(NamedTuple):
     tables: Sequence[Slots]  # for each cache group
     wanted: Mapping[str, int]  # for an output, how many of the last rows it is needed for
     state: Recurrence = Recurrence()
-    shortlist: Shortlist = Shortlist()
+    shortlist: Shortlist = b""
     features: Floats | None = None  # a row for each token, if the network has an input
     renumbered: int = 0  # RoPE positions are lower by this much
     queries: Floats | None = None  # gets all layers' queries, a row for each token; some output must want them all
@@ -119,6 +114,25 @@ class Ops(Protocol[Value]):
 
     def borrowed_attention(self, queries: Value, layer: int, scale: float) -> Value:
         """Attends to an earlier KV layer, within that one's window."""
+
+    def past_attention(self, queries: Value, layer: int, scale: float) -> Value: ...
+
+    def block_attention(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        layer: int,
+        scale: float,
+        window: int,
+        causal: bool,
+        sinks: Tensor | None,
+    ) -> Value: ...
+
+    def store_keys(self, keys: Value, values: Value, kv_heads: int, window: int) -> None:
+        """Caches them as one more KV layer, which only a guest attends to."""
+
+    def block_convolve(self, x: Value, corrections: Value, taps: Tensor) -> Value: ...
 
     def latent_attention(self, queries: Value, keys: Value, value_dim: int, scale: float) -> Value: ...
 
@@ -205,3 +219,6 @@ class Backend(Protocol):
 
     def load(self, network: Network, kv_type: str, pages: Sequence[int], states: int = 0) -> Program:
         """`pages` has a count for each cache group: the KV layers that have one window, in the order of the first."""
+
+    def load_guest(self, network: Network, host: Program) -> Program:
+        """It has no caches. Its segments name the host's pages, and it attends to the host's KV layers."""

@@ -25,13 +25,16 @@ _ON_ALL_ROWS = {
     "convolve",
     "delta_rule",
     "selective_scan",
+    "block_convolve",
     "store",
+    "store_keys",
     "select",
     "unselected",
 }
 # These need every row of the inputs at these places: their keys and values.
 _ATTENDING = {
     "attention": (1, 2),
+    "block_attention": (1, 2),
     "full_attention": (1, 2),
     "latent_attention": (1,),
     "sparse_attention": (1,),
@@ -106,7 +109,7 @@ class _Recorder:
         elif node.operation == "attention":
             self._values[node, rows] = self._attend(node, inputs)
         else:
-            if node.operation in ("latent_attention", "sparse_attention", "choose_keys", "store"):
+            if node.operation in ("latent_attention", "sparse_attention", "choose_keys", "store", "store_keys"):
                 self.kv_layers.append(kv_layer_of(node))
             [self._values[node, rows]] = self._emit(node.operation, inputs, node.arguments)
 
@@ -142,11 +145,21 @@ def _is_plain_projection(node: Rows) -> bool:
     return node.operation == "linear" and len(node.inputs) == 1
 
 
-class Recording:
-    """A network as back ends load it. `stored` rows are cached for Program.read_rows(), each as one more KV layer."""
+def _store(stored: Rows | KvCache, outputs: Mapping[str, Rows]) -> Rows:
+    if isinstance(stored, Rows):
+        return Rows("store", stored.width, (stored,))
+    # A cache group of its own could change which group a KV budget limits, and so the text.
+    attending = (node for node in in_order(list(outputs.values())) if node.operation == "attention")
+    windows = {node.arguments["cache"].window for node in attending}
+    arguments = {"kv_heads": stored.heads, "window": 0 if 0 in windows else max(windows, default=0)}
+    return Rows("store_keys", stored.keys.width, (stored.keys, stored.values), arguments)
 
-    def __init__(self, outputs: Mapping[str, Rows], stored: Sequence[Rows] = ()) -> None:
-        roots = fuse([*outputs.values(), *(Rows("store", rows.width, (rows,)) for rows in stored)])
+
+class Recording:
+    """A network as back ends load it. Each of `stored` is one more KV layer, for Program.read_rows() or for a guest."""
+
+    def __init__(self, outputs: Mapping[str, Rows], stored: Sequence[Rows | KvCache] = ()) -> None:
+        roots = fuse([*outputs.values(), *(_store(each, outputs) for each in stored)])
         nodes = in_order(roots)
         recorder = _Recorder(nodes, dict(zip(outputs, roots, strict=False)))
         self.outputs = tuple(outputs)
@@ -168,7 +181,7 @@ class Recording:
         return {name: values[value] for name, value in self._output_values.items()}
 
     def step_bytes(self, scored_tokens: int | None = None) -> float:
-        """Of the matrices that one row reads."""
+        """Of the matrices that one row reads, with logits for so many tokens or for all."""
         return sum(_matrix_bytes(instruction, scored_tokens) for instruction in self.instructions)
 
 
@@ -185,7 +198,7 @@ def _matrix_bytes(instruction: Instruction, scored_tokens: int | None) -> float:
         case "experts", {"experts": experts, "routing": routing}:
             tensors = [tensor for expert in experts[: routing.active] for tensor in expert]
         case "logits", {"table": table}:
-            tensors = [table.rows(0, min(table.shape[0], scored_tokens or table.shape[0]))]
+            tensors = [table if scored_tokens is None else table.rows(0, min(table.shape[0], scored_tokens))]
         case _:
             tensors = []
     return float(sum(tensor.nbytes for tensor in tensors))

@@ -25,6 +25,10 @@ class KvLayer(NamedTuple):
     chosen: int = 0  # how many keys a query attends to, if an indexer chooses them
 
     @property
+    def is_for_guest(self) -> bool:
+        return not self.heads and self.value_dim > 0
+
+    @property
     def values(self) -> int:
         """For each token."""
         return self.kv_heads * (self.key_dim + self.value_dim)
@@ -66,6 +70,10 @@ def _rotation_of(keys: Rows, first_column: int = 0) -> Rotation | None:
 def kv_layer_of(node: Rows) -> KvLayer:
     if node.operation == "store":
         return KvLayer(0, 1, node.width)
+    if node.operation == "store_keys":
+        (keys, values), heads = node.inputs, node.arguments["kv_heads"]
+        window = node.arguments["window"]
+        return KvLayer(0, heads, keys.width // heads, values.width // heads, window, _rotation_of(keys))
     queries, keys = node.inputs[:2]
     if node.operation == "choose_keys":
         return KvLayer(0, 1, keys.width)

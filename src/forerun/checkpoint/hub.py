@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 from forerun.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_as_model, read_json
 from forerun.checkpoint.folder import read_config
 from forerun.checkpoint.gguf_file import part_names
+from forerun.checkpoint.head_names import QUANTISATION
 from forerun.checkpoint.pipeline import MODULES_FILE, SETTINGS_FILES, read_modules
 from forerun.checkpoint.rotation import MANIFEST_NAME
 from forerun.checkpoint.safetensors_file import INDEX_NAME, JOINT_HEAD_FILES, head_file_name, shard_names
@@ -22,18 +23,15 @@ _Found = TypeVar("_Found")
 ConfigCheck: TypeAlias = Callable[[dict[str, Any], str], None]  # takes a config and the name of its model
 
 _DEFAULT_TAG = "Q4_K_M"
-_HEAD = re.compile(r"(^|/)mtp[-/]", re.IGNORECASE)
-_DRAFTERS = "(dflash|eagle3|dspark)"
-_NO_MODEL = re.compile(
-    rf"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$|{_HEAD.pattern}|(^|/){_DRAFTERS}[-/]", re.IGNORECASE
-)
-_NAMES_A_DRAFTER = re.compile(rf"[-_.]{_DRAFTERS}[-_.]", re.IGNORECASE)
-_QUANTISATION = re.compile(r"(?<![a-z0-9])(?:[it]?q\d\w*|b?f16|f32|mxfp4\w*)(?![a-z0-9])")
+_DRAFTERS = "(dflash2?|eagle3|dspark)"
+_NO_MODEL = re.compile(rf"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$|(^|/)(mtp|{_DRAFTERS})[-/]", re.IGNORECASE)
+_NAMES_A_DRAFTER = re.compile(rf"[-_.]{_DRAFTERS}[-_.]|gemma.*[-_./]assistant[-_.]|^assistant/", re.IGNORECASE)
 _TAG_START = r"(^|[-./]|(?<!q\d)(?<!_k)_)"  # not in the middle of Q4_K_M
 # By name, since the hub client's HTTP library depends on its version.
 _OFFLINE_ERRORS = {"OfflineModeIsEnabled", "ConnectError", "ConnectTimeout", "ConnectionError"}
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 _CONFIG_FILES = ("config.json", MANIFEST_NAME)
+_HEAD_SETTINGS = {"draft_vocab_size", "dflash_config", "target_layer_ids", "aux_hidden_state_layer_ids"}
 _SMALL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -74,25 +72,8 @@ def _tagged(files: list[str], tag: str, *, anywhere: bool = True) -> str | None:
     ending = re.compile(rf"{_TAG_START}{re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
     found = [name for name in gguf_models(files) + named if ending.search(name)]
     if anywhere:  # an earlier one in a name is what the file was made from
-        found += [name for name in gguf_models(files) if _QUANTISATION.findall(name.lower())[-1:] == [tag.lower()]]
+        found += [name for name in gguf_models(files) if QUANTISATION.findall(name.lower())[-1:] == [tag.lower()]]
     return next(iter(found), None)
-
-
-def choose_head(files: list[str], model: str) -> str | None:
-    """Of those that are named for the model, the one whose name is most like the model's, and among those Q8_0."""
-
-    def own(name: str) -> str:
-        return name.lower().rpartition("/")[2].removeprefix("mtp-").removesuffix(".gguf")
-
-    def is_for_model(name: str) -> bool:
-        shorter, longer = sorted((_QUANTISATION.split(own(each))[0].rstrip("-._") for each in (name, model)), key=len)
-        return longer.startswith(shorter)
-
-    def likeness(name: str) -> tuple[int, bool]:
-        return len(os.path.commonprefix([own(name), own(model)])), "q8_0" in own(name)  # noqa: RUF071 (no paths)
-
-    heads = (name for name in sorted(files) if name.endswith(".gguf") and _HEAD.search(name))
-    return max(filter(is_for_model, heads), key=likeness, default=None)
 
 
 def choose_gguf(files: list[str], tag: str | None, source: str) -> str:
@@ -106,7 +87,7 @@ def choose_gguf(files: list[str], tag: str | None, source: str) -> str:
     raise ModelError(f"{source} has no {tag or _DEFAULT_TAG} file. Name one of these: {', '.join(sorted(models))}.")
 
 
-def _snapshots(repo: str) -> list[Path]:
+def snapshots(repo: str) -> list[Path]:
     """The current revision's folder first; files fetched under an earlier one are only in that one's."""
     from huggingface_hub import constants
 
@@ -125,7 +106,7 @@ def _files_in(folder: Path) -> list[str]:
 
 def _is_draft_head(folder: Path) -> bool:
     config = read_json(folder / "config.json")
-    return "draft_vocab_size" in config or str(config.get("model_type")).endswith("_mtp")
+    return bool(config.keys() & _HEAD_SETTINGS) or str(config.get("model_type")).endswith(("_mtp", "_assistant"))
 
 
 def _receipt(folder: Path) -> Path:
@@ -171,16 +152,16 @@ def _whole_model(folder: Path, tag: str | None, any_gguf: bool) -> Path | None:
 
 def cached_model(repo: str, tag: str | None, *, any_gguf: bool = False) -> Path | None:
     """The model, if an earlier download left all of its weights."""
-    return next((path for folder in _snapshots(repo) if (path := _whole_model(folder, tag, any_gguf))), None)
+    return next((path for folder in snapshots(repo) if (path := _whole_model(folder, tag, any_gguf))), None)
 
 
 def cached_tags(repo: str) -> list[str | None]:
     """For each whole model of it in the cache, the shortest tag that names it. A folder's is None."""
     folder = cached_model(repo, None)
     tags: list[str | None] = [None] if folder and folder.is_dir() else []
-    for name in gguf_models([name for snapshot in _snapshots(repo) for name in _files_in(snapshot)]):
+    for name in gguf_models([name for snapshot in snapshots(repo) for name in _files_in(snapshot)]):
         if path := cached_model(repo, name):
-            short = [tag.upper() for tag in _QUANTISATION.findall(name.lower())[-1:]]
+            short = [tag.upper() for tag in QUANTISATION.findall(name.lower())[-1:]]
             tags.append(next((tag for tag in short if cached_model(repo, tag) == path), name))
     return tags
 
@@ -244,14 +225,15 @@ def fetch_model(repo: str, tag: str | None, check_config: ConfigCheck | None = N
     return _asking(repo, lambda: _download(repo, tag, check_config), lambda: cached_model(repo, tag, any_gguf=True))
 
 
-def fetch_head(repo: str, model: str) -> Path | None:
-    for folder in _snapshots(repo):
-        if name := choose_head(_files_in(folder), model):
-            return folder / name
-    from huggingface_hub import list_repo_files
+def fetch_chosen(repo: str, choose: Callable[[list[str]], list[str]]) -> None:
+    """Downloads those that it chooses from the repository's files, in their order."""
+    from huggingface_hub import hf_hub_download, list_repo_files
 
-    name = choose_head(_asking(f"The MTP head of {repo}", lambda: list_repo_files(repo)), model)
-    return fetch_model(repo, name) if name else None
+    def fetch() -> None:
+        for name in choose(list_repo_files(repo)):
+            hf_hub_download(repo, name)
+
+    _asking(f"The draft head of {repo}", fetch)
 
 
 def fetch_adapter(repo: str, tag: str | None) -> Path:
@@ -259,7 +241,7 @@ def fetch_adapter(repo: str, tag: str | None) -> Path:
     if tag is not None:
         return fetch_model(repo, tag)
     names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-    for folder in _snapshots(repo):
+    for folder in snapshots(repo):
         if all((folder / name).exists() for name in names):
             return folder
     from huggingface_hub import snapshot_download

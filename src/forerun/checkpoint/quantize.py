@@ -48,6 +48,8 @@ _KEPT_AS_FLOATS = (
     ".embed_types.weight",
     ".embed_positions.weight",
     ".scorer_out.weight",
+    ".base_kernel",
+    "confidence_head.proj.weight",
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.errors import ArgumentError
 from forerun.options.fields import Params
-from forerun.options.params import ModelParams, SamplingParams, SpeculationParams
+from forerun.options.params import NO_DRAFT_MODEL, ModelParams, SamplingParams, SpeculationParams
 from forerun.textfile import read_text
 
 VERSION = 1
@@ -68,6 +68,8 @@ def _tables(path: Path) -> dict[str, Any]:
 def _beside(folder: Path, key: str, value: object, setups: Container[str]) -> object:
     """A relative path starts at the file's own folder."""
     if not isinstance(value, str) or key not in (*_MODELS, *_PATHS):
+        return value
+    if (key, value) == ("spec_draft_model", NO_DRAFT_MODEL):
         return value
     path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib's raises on an unknown user)
     is_a_name = key in _MODELS and (_STORED.fullmatch(value) or value in setups)

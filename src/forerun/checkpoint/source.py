@@ -13,7 +13,7 @@ from forerun.checkpoint.files import GGUF_MAGIC, foreign_file, open_binary
 from forerun.checkpoint.folder import open_folder
 from forerun.checkpoint.gguf_layout import GgufLayout
 from forerun.checkpoint.gguf_model import open_gguf
-from forerun.checkpoint.hub import ConfigCheck, choose_head, fetch_head, fetch_model, gguf_models
+from forerun.checkpoint.hub import ConfigCheck, fetch_model, gguf_models
 from forerun.checkpoint.safetensors_file import files_of_model, read_safetensors, shard_names
 from forerun.checkpoint.setups import find_setup
 from forerun.errors import ArgumentError, ModelError
@@ -61,15 +61,6 @@ def short_name(model: str | os.PathLike[str]) -> str:
     if not isinstance(found, Path) or str(model).startswith(ollama.PREFIX):
         return str(model)
     return (found.name or found.resolve().name).removesuffix(".gguf")
-
-
-def head_beside(model: str | os.PathLike[str], weights: Path) -> Path | None:
-    """The MTP head file that goes with a GGUF model, in its repository or its folder."""
-    if not isinstance(found := parse_name(model), Path):
-        return fetch_head(found[0], weights.name)
-    paths = (path for pattern in ("*.gguf", "[Mm][Tt][Pp]/*.gguf") for path in weights.parent.glob(pattern))
-    name = choose_head([path.relative_to(weights.parent).as_posix() for path in paths], weights.name)
-    return weights.parent / name if name else None
 
 
 def read_checkpoint(

@@ -17,6 +17,8 @@ from forerun.errors import ModelError
 # short meanwhile gives an error rather than a bus fault.
 _SLAB_WEIGHTS = 1 << 19
 _COPIED_SLAB_BYTES = 1 << 21  # where nothing becomes floats, fewer and larger slabs spare the GIL
+_SHUFFLED_SLABS = 8
+_ID_TYPES: dict[int, type[np.signedinteger]] = {WeightType.I64: np.int64, WeightType.I32: np.int32}
 
 
 class Source(ABC):
@@ -95,6 +97,12 @@ class Tensor:
             raise ModelError(f"{self.path} stores {self.name} as {self.stored_type.name}, not as floats.") from None
         return values.reshape(len(rows), *self.shape[1:])
 
+    def ids(self) -> NDArray[np.int64]:
+        """Of a vector of whole numbers."""
+        if self.type not in _ID_TYPES or len(self.shape) != 1 or not self.shape[0]:
+            raise ModelError(f"{self.path} is damaged: {self.name} is {self.type.name} {list(self.shape)}, not ids.")
+        return self.read(range(self.shape[0])).view(_ID_TYPES[self.type]).ravel().astype(np.int64)
+
     def as_stored(self) -> Self:
         return replace(self, type=self.stored_type)
 
@@ -115,6 +123,13 @@ class Tensor:
         """The rows with these indices, without loss whatever the type."""
         source = _Reordered(self.as_stored(), order)
         return replace(self, shape=(len(order), *self.shape[1:]), source=source, first=0)
+
+    def shuffled(self, order: NDArray[np.integer[Any]]) -> Self:
+        """As reordered(), for an order in which each slab needs all of the tensor. So it has only a few."""
+        shuffled = self.reordered(order)
+        shuffled.source.only_copies = False
+        shuffled.source.grain = math.prod(shuffled.shape) // _SHUFFLED_SLABS
+        return shuffled
 
     def mapped(
         self, function: Callable[[Floats], Floats], row_shape: tuple[int, ...], stored_as: TensorType = WeightType.F32
@@ -164,7 +179,10 @@ class _Reordered(Source):
     def _pick(self, start: int, stop: int, read: Callable[[range], NDArray[Any]]) -> NDArray[Any]:
         width = math.prod(self._tensor.shape[1:])
         rows = self._order[start // width : stop // width]
-        return np.ravel(read(range(rows.min(), rows.max() + 1))[rows - rows.min()])
+        sources, places = np.unique(rows, return_inverse=True)
+        slabs = (sources - sources[0]) * width // max(4 * _SLAB_WEIGHTS, self._tensor.source.grain)
+        runs = np.split(sources, np.flatnonzero(np.diff(slabs)) + 1)
+        return np.concatenate([read(range(run[0], run[-1] + 1))[run - run[0]] for run in runs])[places].ravel()
 
     def read(self, start: int, stop: int) -> Bytes:
         return self._pick(start, stop, self._tensor.read)

@@ -24,7 +24,7 @@ def inspect(model: str, tensors: bool, as_json: bool, **options: Any) -> None:
     Example: forerun inspect HuggingFaceTB/SmolLM2-360M-Instruct --quant q4_0
     """
     params = params_of(model, options)
-    facts = describe(model, params.quant, params.kv_type, params.ctx_size, params.lora)
+    facts = describe(model, params)
     if as_json:
         print(json.dumps(facts))
         return
@@ -42,6 +42,7 @@ def inspect(model: str, tensors: bool, as_json: bool, **options: Any) -> None:
         "MTP head": f"{layers} layer{'s' * (layers > 1)}, under {facts['mtp_detection']}"
         if (layers := facts["mtp_layers"])
         else f"none: {facts['mtp_detection']}",
+        "Draft head": f"{head['path']} ({head['type']})" if (head := facts["draft_head"]) else "none found",
         "Decisions": "by its Clef head" if facts["has_joint_head"] else "by label logits",
         "Chat template": "yes" if facts["has_chat_template"] else "none",
         "Tensors": types if types == stored else f"{types} (stored as {stored})",

@@ -1,5 +1,6 @@
 """forerun train-head"""
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import click
 
 from forerun.backends.devices import import_torch
-from forerun.cli.flags import PATH, POSITIVE, force_flag, model_argument, with_options
+from forerun.checkpoint.head_places import new_head_path
+from forerun.cli.flags import PATH, POSITIVE, encoding_flag, force_flag, model_argument, with_options
 from forerun.cli.models import params_of
 from forerun.cli.output import note, progress
 from forerun.errors import ArgumentError, ForerunError
 from forerun.jobs.convert import check_output
+from forerun.jobs.prompts import read_prompts
+from forerun.models.opening import open_checkpoint
 from forerun.options.params import LoadParams
 
 _OPTIONS = ("quant", "device", "threads")
@@ -20,7 +24,11 @@ _LOG_SECONDS = 30
 
 @click.command
 @model_argument
-@click.argument("out", metavar="OUT.gguf", type=PATH, help="The file to write.")
+@click.argument(
+    "out", metavar="[OUT.gguf]", type=PATH, required=False, help="By default, where runs of the model find it."
+)
+@click.option("-f", "--file", type=PATH, metavar="FILE", help="Prompts like yours, one to a line: as text, or JSONL.")
+@encoding_flag
 @click.option(
     "--kind", type=click.Choice(["eagle3", "mtp"]), default="eagle3", help="llama.cpp can use an eagle3 head too."
 )
@@ -28,27 +36,43 @@ _LOG_SECONDS = 30
 @click.option("--disk", type=POSITIVE, metavar="MIB", default=8192, help="The most that the texts take.")
 @force_flag
 @with_options(LoadParams, only=_OPTIONS)
-def train_head(model: str, out: Path, kind: str, minutes: float, disk: int, force: bool, **options: Any) -> None:
+def train_head(
+    model: str,
+    out: Path | None,
+    file: Path | None,
+    encoding: str | None,
+    kind: str,
+    minutes: float,
+    disk: int,
+    force: bool,
+    **options: Any,
+) -> None:
     """Train a draft head for a model, on text that the model writes itself.
 
     After an interruption, the same command goes on from OUT.gguf.work.
 
-    Example: forerun train-head HuggingFaceTB/SmolLM2-135M-Instruct head.gguf --quant q8_0 --minutes 30
+    Example: forerun train-head HuggingFaceTB/SmolLM2-135M-Instruct --quant q8_0 --minutes 30
     """
     if not 0 < minutes < math.inf:
         raise ArgumentError(f"--minutes must be a positive number, not {minutes:g}.")
     params = params_of(model, options)
-    check_output(out, force)
+    prompts = [prompt.text for prompt in read_prompts(file, encoding)] if file else []
+    advice = f"Use it with: --draft-model {out}" if out else "Runs of the model will find it."
     import_torch("train-head")
+    if out is None:
+        out = new_head_path(model, open_checkpoint(model).path, kind)
+        with contextlib.suppress(OSError):  # check_output() says what is wrong
+            out.parent.mkdir(parents=True, exist_ok=True)
+    check_output(out, force)
     from forerun.jobs import train_head as job
 
     display = job.Display(lambda label: progress(label, _LOG_SECONDS), note)
     try:
-        job.train_head(model, out, kind, 60 * minutes, disk << 20, params, display)
+        job.train_head(model, out, kind, prompts, 60 * minutes, disk << 20, params, display)
     except (KeyboardInterrupt, SystemExit):
         note("Interrupted. Run the same command to go on.")
         raise
-    print(f"Use it with: --draft-model {out}", flush=True)
+    print(advice, flush=True)
     try:
         worth = job.measure_head(model, out, kind, params, display)
     except (KeyboardInterrupt, SystemExit, ForerunError):

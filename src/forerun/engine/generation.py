@@ -126,6 +126,7 @@ class Generation(Request):
             self.speculation.n_min,
             *batch,
             self.scope,
+            self.cache,
         )
 
     def wanted_rows(self, fed: int) -> int:

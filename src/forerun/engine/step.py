@@ -73,8 +73,10 @@ class Stepper:
         cache = request.cache
         end = cache.length + count
         tokens = [*request.tokens[cache.length : end], *draft.tokens]
-        wanted = dict.fromkeys(draft.chain.reads if draft.chain else (), len(tokens))
-        wanted[request.output] = request.wanted_rows(count) + len(draft.tokens)
+        last_rows = request.wanted_rows(count) + len(draft.tokens)
+        wanted = {request.output: last_rows}
+        if chain := draft.chain:
+            wanted = dict.fromkeys(chain.reads_last, last_rows) | dict.fromkeys(chain.reads, len(tokens)) | wanted
         undo = len(draft.tokens) + max(0, self.model.lookahead - 1)
         if end in request.snapshot_positions or end == request.fork_position:
             undo = max(undo, UNDO_TOKENS)  # a copy can resume at any token that its state can take back

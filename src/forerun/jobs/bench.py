@@ -12,12 +12,19 @@ from forerun.jobs.prompts import Prompt
 from forerun.loading.runtime import Runtime
 from forerun.options import CallOptions
 from forerun.options.params import CallParams
+from forerun.options.parsers import SPEC_TYPES
 from forerun.runner.model import Model
 from forerun.speculation.ngram_cache import NgramCache
 
 _CURVE_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
 _CURVE_CONTEXT, _CURVE_TURNS = 64, 5
-_DEFAULT_TYPES = ("auto", "ngram-simple", "ngram-mod", "ngram-cache", "draft-simple", "draft-eagle3", "draft-mtp")
+_DEFAULT_TYPES = (
+    "auto",
+    "ngram-simple",
+    "ngram-mod",
+    "ngram-cache",
+    *(kind for kind in SPEC_TYPES if kind.startswith("draft-")),
+)
 
 
 def cost_curve(runtime: Runtime) -> dict[int, float]:

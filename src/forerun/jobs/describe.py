@@ -1,29 +1,43 @@
 """Describes a model from its headers, without loading it."""
 
+import contextlib
 import math
 import os
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from forerun.backends.cpu import instruction_set
+from forerun.errors import NotEnoughMemoryError
+from forerun.loading.finding import affordable, with_found_head
 from forerun.models.clef import ClefHead
 from forerun.models.model_spec import ModelSpec
 from forerun.models.mtp import MtpHead
+from forerun.options.params import ModelParams
 from forerun.runner.kv_sizes import kv_bytes
+from forerun.runner.memory import plan_memory
 from forerun.system import available_memory, default_threads
 
 
-def describe(
-    model: str | os.PathLike[str],
-    quant: str | None,
-    kv_type: str,
-    ctx_size: int | None,
-    lora: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
-    spec = ModelSpec.open(model, quant, lora=lora)
+def _draft_head(spec: ModelSpec, params: ModelParams) -> dict[str, str] | None:
+    """The one in a file of its own that a load would use."""
+    if params.draft_model:
+        return {"type": "named", "path": str(params.draft_model)}
+    if params.spec_draft_model is not None:
+        return None
+    specs: Sequence[ModelSpec] = [with_found_head(spec, params)]
+    with contextlib.suppress(NotEnoughMemoryError):  # of the model alone, which the sizes show
+        specs = affordable(
+            specs, lambda each: plan_memory(each, params.kv_type, params.ctx_size, available_memory(), can_map=True)
+        )
+    return {"type": found.head.spec_type, "path": str(found.path)} if (found := specs[0].found) else None
+
+
+def describe(model: str | os.PathLike[str], params: ModelParams) -> dict[str, Any]:
+    spec = ModelSpec.open(model, params.quant, lora=params.lora)
     config, tensors = spec.network.config, spec.tensors
     head = spec.auxiliary(MtpHead)
-    context = ctx_size or config.max_position_embeddings
+    context = params.ctx_size or config.max_position_embeddings
     return {
         "path": str(spec.checkpoint.path),
         "family": config.model_type,
@@ -36,6 +50,7 @@ def describe(
         "vocab_size": config.vocab_size,
         "mtp_layers": len(head.layers) if head else 0,
         "mtp_detection": spec.head_finding,
+        "draft_head": _draft_head(spec, params),
         "has_joint_head": spec.auxiliary(ClefHead) is not None,
         "has_chat_template": spec.tokenizer.chat_template is not None,
         "end_token_ids": sorted(spec.tokenizer.end_ids),
@@ -43,7 +58,7 @@ def describe(
         "stored_types": dict(Counter(tensor.stored_type.name for tensor in tensors).most_common()),
         "weight_bytes": spec.weight_bytes,
         "ctx_size": context,
-        "kv_bytes": kv_bytes(spec, kv_type, context),
+        "kv_bytes": kv_bytes(spec, params.kv_type, context),
         "state_bytes": spec.state_bytes,
         "available_bytes": available_memory(),
         "kernels": instruction_set(),

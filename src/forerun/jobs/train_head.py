@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,7 @@ from forerun.loading.runtime import Runtime
 from forerun.models.clef import ClefHead
 from forerun.models.model_spec import ModelSpec
 from forerun.options import ChatOptions
-from forerun.options.params import ModelParams
+from forerun.options.params import NO_DRAFT_MODEL, ModelParams
 from forerun.runner.trained_head import digest
 from forerun.system import available_memory, default_threads, format_bytes
 from forerun.training import schedule
@@ -53,7 +53,14 @@ def _check_memory(head: NewHead, device: torch.device) -> None:
 
 
 def train_head(
-    model: str, out: Path, kind: str, seconds: float, disk_bytes: int, params: ModelParams, display: Display
+    model: str,
+    out: Path,
+    kind: str,
+    prompts: Sequence[str],
+    seconds: float,
+    disk_bytes: int,
+    params: ModelParams,
+    display: Display,
 ) -> None:
     """`disk_bytes` bounds the texts, as does half of the free space."""
     device = torch_device(params.device)
@@ -75,7 +82,7 @@ def train_head(
         if len(corpus) < schedule.FEWEST_TEXTS or (corpus.seconds < writing and not workspace.state.exists()):
             room = min(disk_bytes, (corpus.size + shutil.disk_usage(workspace.folder).free) // 2)
             with (
-                closing(Teacher(target, head.taps, params)) as teacher,
+                closing(Teacher(target, head.taps, params, prompts)) as teacher,
                 display.progress("Writing texts") as on_progress,
             ):
                 schedule.write_texts(teacher, corpus, writing, room, on_progress)
@@ -112,7 +119,7 @@ def measure_head(model: str, head: Path, kind: str, params: ModelParams, display
         with display.progress(label) as on_progress:
             return float(bench(runtime, BUILT_IN, ["auto"], call, on_progress)["types"][1]["speed_up"])
 
-    with closing(load(model, uncached)) as runtime:
+    with closing(load(model, replace(uncached, spec_draft_model=NO_DRAFT_MODEL))) as runtime:
         without = speed_up(runtime, "Timing without the head")
     del runtime  # or two copies of the model would be in memory
     with closing(load(model, replace(uncached, spec_draft_model=head))) as runtime:

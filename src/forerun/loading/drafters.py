@@ -4,12 +4,17 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from forerun.backends.recorder import Recording
 from forerun.errors import ForerunWarning
+from forerun.models.dflash import BlockHead
 from forerun.models.eagle3 import Eagle3
+from forerun.models.gemma4_assistant import Assistant
 from forerun.models.model_spec import ModelSpec
 from forerun.models.mtp import MtpHead
 from forerun.options.params import Name, NgramParams
 from forerun.runner.loaded import LoadedModel
+from forerun.speculation.draft_assistant import DraftAssistant
+from forerun.speculation.draft_dflash import drafter_for
 from forerun.speculation.draft_eagle3 import DraftEagle3
 from forerun.speculation.draft_mtp import DraftMtp
 from forerun.speculation.draft_simple import DraftSimple
@@ -20,7 +25,7 @@ from forerun.speculation.ngram_map_k4v import NgramMapK4v
 from forerun.speculation.ngram_mod import NgramMod
 from forerun.speculation.ngram_simple import NgramSimple
 from forerun.speculation.protocol import Drafter
-from forerun.speculation.shortlist import common_tokens
+from forerun.speculation.shortlist import Vocabulary, scored_tokens
 
 _SHORTEST_USEFUL_MATCH = 16
 
@@ -49,17 +54,24 @@ def model_drafters(specs: Sequence[ModelSpec], loaded: Sequence[LoadedModel], ba
     """Takes what open_models() gave, before and after loading."""
     target, drafters = specs[0], dict[str, ModelDrafter]()
     vocab_size, special = target.network.config.vocab_size, [*target.tokenizer.end_ids, *target.tokenizer.added]
-    whole, scored = target.backbone.step_bytes(), common_tokens(vocab_size)
+    whole = target.backbone.step_bytes()
+
+    def sized(network: Recording) -> tuple[Vocabulary, float]:
+        scored = scored_tokens(network, vocab_size)
+        return Vocabulary(vocab_size, special, scored), network.step_bytes(scored) / whole
+
     if len(loaded) > 1:
-        size = specs[1].backbone.step_bytes(scored) / whole
-        drafters["draft-simple"] = DraftSimple(loaded[1], vocab_size, special, size, batch_size)
+        drafters["draft-simple"] = DraftSimple(loaded[1], *sized(specs[1].backbone), batch_size)
     if eagle3 := target.auxiliary(Eagle3):
-        [runner] = loaded[0].runners_of(Eagle3)
-        size = eagle3.networks[0].step_bytes(scored) / whole
-        drafters["draft-eagle3"] = DraftEagle3(runner, eagle3.target_ids, special, vocab_size, size)
+        drafters["draft-eagle3"] = DraftEagle3(
+            loaded[0].runners_of(Eagle3), *sized(eagle3.networks[0]), eagle3.target_ids
+        )
     if head := target.auxiliary(MtpHead):
-        size = head.networks[0].step_bytes(scored) / whole
-        drafters["draft-mtp"] = DraftMtp(loaded[0].runners_of(MtpHead), special, vocab_size, size)
+        drafters["draft-mtp"] = DraftMtp(loaded[0].runners_of(MtpHead), *sized(head.networks[0]))
+    if assistant := target.auxiliary(Assistant):
+        drafters["draft-mtp"] = DraftAssistant(assistant, loaded[0].guests[Assistant], *sized(assistant.guests[0]))
+    if block := target.auxiliary(BlockHead):
+        drafters[block.spec_type] = drafter_for(block)(block, loaded[0].guests[BlockHead], *sized(block.guests[0]))
     if kv_budget := loaded[0].kv_budget:
         for drafter in drafters.values():
             drafter.window = kv_budget.capacity

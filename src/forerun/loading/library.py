@@ -14,6 +14,8 @@ from forerun.checkpoint.setups import read_setups
 from forerun.checkpoint.source import locate, parse_name
 from forerun.errors import ForerunError, ModelError
 from forerun.files import identity_of
+from forerun.loading.finding import download_head
+from forerun.models.draft_heads import head_kind
 from forerun.models.families import check_config, config_of
 from forerun.models.opening import open_checkpoint
 from forerun.options.params import ModelParams
@@ -38,7 +40,7 @@ class Card:
 @functools.lru_cache(1024)
 def _read_card(path: Path, identity: object) -> Card:
     checkpoint = open_checkpoint(path)
-    if checkpoint.is_only_a_head:
+    if checkpoint.is_only_a_head or head_kind(checkpoint):
         raise ModelError(f"{path} holds only a draft head.")
     config = config_of(checkpoint)
     tensors, pipeline, metadata = checkpoint.tensors.values(), checkpoint.pipeline, checkpoint.gguf_metadata
@@ -78,8 +80,10 @@ def local_models() -> dict[str, Card | None]:
 def pull(model: str, params: ModelParams) -> Path:
     """Downloads all that loading it will need."""
     path = locate(model, check_config)
-    if params.spec_draft_model:
-        locate(params.spec_draft_model, check_config)
+    if params.draft_model:
+        locate(params.draft_model, check_config)
+    elif params.spec_draft_model is None:
+        download_head(model, path, params, has_mtp=False)
     if params.lora and not isinstance(adapter := parse_name(params.lora), Path):
         fetch_adapter(*adapter)
     return path

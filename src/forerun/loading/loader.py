@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from forerun.backends.cpu import CpuBackend
@@ -15,6 +15,7 @@ from forerun.decisions.decider import Decider
 from forerun.engine.builder import RequestBuilder
 from forerun.engine.engine import Engine
 from forerun.loading.drafters import model_drafters, ngram_drafters
+from forerun.loading.finding import affordable
 from forerun.loading.machine import Machine
 from forerun.loading.preload import Preload
 from forerun.loading.runtime import Runtime
@@ -26,7 +27,7 @@ from forerun.retrieval.retriever import Retriever
 from forerun.runner.fingerprint import build_digest
 from forerun.runner.kv_budget import KvBudget, check_eviction_options
 from forerun.runner.loaded import LoadedModel
-from forerun.runner.memory import MemoryPlan, plan_memory
+from forerun.runner.memory import MemoryPlan, plan_memory, warn_of
 from forerun.speculation.choice import Drafters
 from forerun.system import format_bytes
 from forerun.text.chat import ChatTemplate
@@ -51,13 +52,15 @@ def load(
     with preload or Preload(model, params, machine.backend.sibling() if machine else None) as preload:
         backend = preload.backend
         specs = specs or open_models(model, params, preload.open)
-        target = specs[0]
-        params = _fitted_to(target, params)
-        vocab_size = target.network.config.vocab_size
+        params = _fitted_to(specs[0], params)
+        vocab_size = specs[0].network.config.vocab_size
         ngrams = ngram_drafters(params, vocab_size)
         kv_budget = KvBudget.of(params, specs)
         free = machine.memory if machine else preload.free_memory()
-        plan = _plan(specs, params, backend, free, kv_budget, shared=bool(machine))
+        planner = _planner(params, backend, free, kv_budget, shared=bool(machine))
+        specs = affordable(specs, planner)
+        target, plan = specs[0], planner(specs)
+        warn_of(plan, specs[0], free)
         if plan.mapped:
             preload.cancel()
         ctx_size = (params.ctx_size or _CONTEXT_UNDER_A_BUDGET) if kv_budget else plan.ctx_size
@@ -94,7 +97,8 @@ def load(
 def planned_bytes(specs: Sequence[ModelSpec], params: ModelParams, machine: Machine) -> int:
     """The most that load() would come to hold on that machine."""
     params = _fitted_to(specs[0], params)
-    return _plan(specs, params, machine.backend, machine.memory, KvBudget.of(params, specs), shared=True).nbytes
+    planner = _planner(params, machine.backend, machine.memory, KvBudget.of(params, specs), shared=True)
+    return planner(affordable(specs, planner)).nbytes
 
 
 def _fitted_to(target: ModelSpec, params: ModelParams) -> ModelParams:
@@ -107,20 +111,16 @@ def _fitted_to(target: ModelSpec, params: ModelParams) -> ModelParams:
     return replace(params, kv_budget=None, ctx_size=None if is_planned else min(longest, params.ctx_size or longest))
 
 
-def _plan(
-    specs: Sequence[ModelSpec],
-    params: ModelParams,
-    backend: Backend,
-    free: int,
-    kv_budget: KvBudget | None,
-    *,
-    shared: bool,
-) -> MemoryPlan:
+def _planner(
+    params: ModelParams, backend: Backend, free: int, kv_budget: KvBudget | None, *, shared: bool
+) -> Callable[[Sequence[ModelSpec]], MemoryPlan]:
     rows = params.ctx_size
     if kv_budget:
         rows = min(kv_budget.capacity, rows or kv_budget.capacity)
     can_map = isinstance(backend, CpuBackend)
-    return plan_memory(specs, params.kv_type, rows, free, bool(kv_budget), backend.held_bytes, can_map, shared)
+    return lambda specs: plan_memory(
+        specs, params.kv_type, rows, free, bool(kv_budget), backend.held_bytes, can_map, shared
+    )
 
 
 def _load_weights(
@@ -141,11 +141,12 @@ def _announce(runtime: Runtime, target: ModelSpec, backend: Backend, params: Mod
     budget = runtime.kv_budget
     speculation = runtime.drafters.choose(params) if target.checkpoint.generates else None
     _log.info(
-        "%s %s (%s), context %s, %s, drafter: %s",
+        "%s %s (%s), context %s, %s, drafter: %s%s",
         f"{family} with a Clef head" if target.auxiliary(ClefHead) else family,
         "+".join(weight_type.name for weight_type in target.matrix_types),
         format_bytes(sum(map(backend.held_bytes, target.held_tensors))),
         f"{runtime.ctx_size} in a KV budget of {budget.tokens}" if budget else runtime.ctx_size,
         backend.description,
         speculation.name if speculation else "none",
+        f" with {target.found.path.name}" if target.found else "",
     )

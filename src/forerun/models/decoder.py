@@ -43,7 +43,7 @@ class Decoder:
             for index in range(config.num_hidden_layers)
         ]
         self.norm = RmsNorm(config, weights.under("model.norm"))
-        self.lm_head = _output_head(config, weights, self.embed_tokens)
+        self.lm_head = output_head(config, weights, self.embed_tokens)
         self.tensors = weights.taken
 
     def forward(self) -> Activations:
@@ -72,7 +72,7 @@ class Decoder:
         return graph.logits(self.readout(hidden), self.lm_head)
 
 
-def _output_head(config: DecoderConfig, weights: Weights, embedding: Tensor) -> Tensor:
+def output_head(config: DecoderConfig, weights: Weights, embedding: Tensor) -> Tensor:
     stored = weights.peek("lm_head.weight")
     # Some tied checkpoints store a copy; some fine-tunes train a head and leave the config saying "tied".
     if config.tie_word_embeddings and (stored is None or _same_values(stored, embedding)):

@@ -16,11 +16,11 @@ from forerun.backends.graph import concat, embed, features, logits
 from forerun.backends.recorder import Recording
 from forerun.checkpoint.checkpoint import Checkpoint
 from forerun.checkpoint.gguf_layout import GgufLayout
-from forerun.checkpoint.types import WeightType
 from forerun.errors import ModelError
-from forerun.models.auxiliary import Auxiliary, Taps
+from forerun.models.auxiliary import DraftHead, Taps
 from forerun.models.config import DecoderConfig
 from forerun.models.decoder import Activations, Decoder
+from forerun.models.head_vocabulary import pop_target_ids, take_embedding, take_output
 from forerun.models.layers import Attention, Mlp, RmsNorm
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
@@ -39,7 +39,6 @@ _RENAMES = {
     r"^(norm|embed_tokens)\.": r"model.\1.",
     r"^model\.fc\.": "fc.",
 }
-_INTEGERS: dict[int, type[np.signedinteger]] = {WeightType.I64: np.int64, WeightType.I32: np.int32}
 
 
 def _tapped_layers(settings: Settings, layers: int) -> list[int]:
@@ -50,8 +49,9 @@ def _tapped_layers(settings: Settings, layers: int) -> list[int]:
     return taps
 
 
-class Eagle3(Auxiliary):
+class Eagle3(DraftHead):
     name = "eagle3"
+    spec_type = "draft-eagle3"
     lookahead = 1
 
     def __init__(
@@ -63,8 +63,6 @@ class Eagle3(Auxiliary):
         width = config.hidden_size
         if (expected := settings.size("target_hidden_size", tap_width)) != tap_width:
             raise ModelError(f"it reads states of width {expected}, not {tap_width}.")
-        if target_ids is not None and not 0 <= target_ids.min() <= target_ids.max() < vocab_size:
-            raise ModelError(f"its d2t leads outside the {vocab_size:,} tokens of the vocabulary.")
         self.fc = weights.linear("fc", width, 3 * tap_width)
         self.tapped_layers = _tapped_layers(settings, target.config.num_hidden_layers)
         self.input_norm = (
@@ -76,14 +74,7 @@ class Eagle3(Auxiliary):
         self.norm_before_residual = settings.flag("norm_before_residual")
         self.norm_output = settings.flag("norm_output")
 
-        own = weights.peek("model.embed_tokens.weight")
-        if own and own.shape[0] < vocab_size:  # it lacks the target's padding rows, which it could be fed
-            own = weights.take(own.name, own.shape[0], width)
-            self.embed_tokens = weights.taken[-1] = own.reordered(np.minimum(np.arange(vocab_size), own.shape[0] - 1))
-        elif own or width != tap_width:
-            self.embed_tokens = weights.take("model.embed_tokens.weight", own.shape[0] if own else vocab_size, width)
-        else:
-            self.embed_tokens = target.embed_tokens
+        self.embed_tokens = take_embedding(weights, target, width)
         layer = weights.under("model.layers.0")
         self.input_layernorm = RmsNorm(config, layer.under("input_layernorm"))
         self.hidden_norm = RmsNorm(config, layer.under("hidden_norm"))
@@ -91,11 +82,7 @@ class Eagle3(Auxiliary):
         self.post_attention_layernorm = RmsNorm(config, layer.under("post_attention_layernorm"))
         self.mlp = Mlp(config, layer.under("mlp"))
         self.norm = RmsNorm(config, weights.under("model.norm"))
-        if (own := weights.peek("lm_head.weight")) or target_ids is not None or width != tap_width:
-            rows = len(target_ids) if target_ids is not None else own.shape[0] if own else vocab_size
-            self.lm_head = weights.take("lm_head.weight", rows, width)
-        else:
-            self.lm_head = target.lm_head
+        self.lm_head = take_output(weights, target, width, target_ids)
         self.tensors = weights.taken
 
     def taps(self, backbone: Activations) -> Taps:
@@ -132,12 +119,5 @@ def read_eagle3(checkpoint: Checkpoint) -> tuple[Checkpoint, NDArray[np.int64] |
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         tensors[name] = tensor.renamed(name)
-    tensors.pop("t2d", None)
-    target_ids = None
-    if stored := tensors.pop("d2t", None):
-        if stored.type not in _INTEGERS or len(stored.shape) != 1 or not stored.shape[0]:
-            raise ModelError(f"{checkpoint.name} is damaged: d2t is {stored.type.name} {list(stored.shape)}, not ids.")
-        target_ids = stored.read(range(stored.shape[0])).view(_INTEGERS[stored.type]).ravel().astype(np.int64)
-        if checkpoint.gguf_metadata is None:  # folders store offsets
-            target_ids += np.arange(len(target_ids))
+    target_ids = pop_target_ids(tensors, checkpoint)
     return replace(checkpoint, config=config, tensors=tensors), target_ids

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from forerun.backends.graph import (
@@ -22,7 +21,7 @@ from forerun.models.decoder import LayerMaker
 from forerun.models.family import Family
 from forerun.models.layers import Mlp, RmsNorm
 from forerun.models.moe import ExpertConfig
-from forerun.models.rope import UNROTATED, Rope
+from forerun.models.rope import Rope
 from forerun.models.settings import Settings
 from forerun.models.sliding import SlidingLayers
 from forerun.models.weights import Weights
@@ -68,7 +67,6 @@ class Config(gemma3.GemmaConfig):
         return SlidingLayers([*super().parse_sliding_layers(settings).flags[:-1], False])
 
     def parse_rope(self, settings: Settings) -> Rope:
-        """Only the quickest pairs of a global head turn, at the frequencies that they have in the whole head."""
         own = _global_heads(settings, self.parse_sliding_layers(settings).flags)
         self.global_head_dim = dim = own.size("head_dim", self.head_dim)
         self.global_kv_heads = own.size("num_key_value_heads", self.num_key_value_heads)
@@ -76,9 +74,7 @@ class Config(gemma3.GemmaConfig):
             raise own.invalid("num_key_value_heads", f"a divisor of the {self.num_attention_heads} attention heads")
         if settings.get("rope_type") != "proportional":
             return Rope.parse(settings, dim)
-        pairs = min(dim // 2, int(settings.positive("partial_rotary_factor", 1) * dim // 2))
-        divisors = (settings.positive("factor", 1),) * pairs + (UNROTATED,) * (dim // 2 - pairs)
-        return replace(Rope.plain(settings, dim), divisors=divisors)
+        return Rope.proportional(settings, dim)
 
     def shares_cache(self, index: int) -> bool:
         return self.first_shared <= index < self.num_hidden_layers
@@ -127,12 +123,15 @@ class Attention:
         self.v_gains = Tensor.ones(self.head_dim)
 
     def __call__(self, x: Rows, caches: Caches) -> Rows:
-        q = self.rope(self.q_norm(self.q_proj(x)), self.head_dim)
+        q = self.queries(x)
         if not self.borrows:
             k = self.k_proj(x)
             v = rms_norm(self.v_proj(x) if self.v_proj else k, self.v_gains, self.k_norm.epsilon)
             caches[self.window] = KvCache(self.rope(self.k_norm(k), self.head_dim), v, self.kv_heads, self.window)
         return self.o_proj(attention(q, caches[self.window], 1))
+
+    def queries(self, x: Rows) -> Rows:
+        return self.rope(self.q_norm(self.q_proj(x)), self.head_dim)
 
 
 class Experts:
@@ -170,9 +169,9 @@ class LayerInput:
 
 
 class Layer:
-    def __init__(self, config: Config, weights: Weights, index: int) -> None:
+    def __init__(self, config: Config, weights: Weights, index: int, mixer: Attention | None = None) -> None:
         self.input_layernorm = RmsNorm(config, weights.under("input_layernorm"))
-        self.self_attn = Attention(config, weights.under("self_attn"), index)
+        self.self_attn = mixer or Attention(config, weights.under("self_attn"), index)
         self.post_attention_layernorm = RmsNorm(config, weights.under("post_attention_layernorm"))
         self.pre_feedforward_layernorm = RmsNorm(config, weights.under("pre_feedforward_layernorm"))
         self.mlp = Mlp(config, weights.under("mlp"), inner=config.inner_size(index), activation="gelu_tanh")

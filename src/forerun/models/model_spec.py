@@ -5,21 +5,22 @@ import os
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
 
 from forerun.backends.recorder import Recording
 from forerun.checkpoint.checkpoint import Checkpoint
 from forerun.checkpoint.gguf_names import DECISION_HEAD
 from forerun.checkpoint.mtp import StoredHead
-from forerun.checkpoint.quantize import needs_floats, with_gguf_types, with_native_types, with_quant
+from forerun.checkpoint.quantize import needs_floats, quantized, with_gguf_types, with_native_types, with_quant
 from forerun.checkpoint.tensor import Tensor
-from forerun.checkpoint.types import TensorType
+from forerun.checkpoint.types import FLOAT_TYPES, TensorType, WeightType
 from forerun.errors import ArgumentError, ForerunWarning, ModelError
 from forerun.models import clef_files
-from forerun.models.auxiliary import Auxiliary
+from forerun.models.auxiliary import Auxiliary, DraftHead
 from forerun.models.clef import ClefHead
 from forerun.models.decoder import Decoder
-from forerun.models.eagle3 import Eagle3, is_eagle3, read_eagle3
+from forerun.models.draft_heads import HeadKind, head_kind
 from forerun.models.families import build_network, family_of, find_family
 from forerun.models.family import Family
 from forerun.models.mtp import MtpHead
@@ -48,11 +49,6 @@ def _mtp_head(checkpoint: Checkpoint, network: Decoder) -> tuple[MtpHead | None,
     return None, finding
 
 
-def _quant_for(head: Checkpoint, quant: str | None) -> str | None:
-    """A head that Forerun trained is quantised already, as far as it can bear."""
-    return None if TRAINED_HEAD_KEY in (head.gguf_metadata or {}) else quant
-
-
 def _networks(checkpoint: Checkpoint) -> tuple[Decoder, ClefHead | None]:
     if not isinstance(config := checkpoint.config.get(clef_files.CONFIG_KEY), dict):
         return build_network(checkpoint), None
@@ -64,6 +60,14 @@ def _networks(checkpoint: Checkpoint) -> tuple[Decoder, ClefHead | None]:
     return network, head
 
 
+class FoundHead(NamedTuple):
+    """One whose file nobody named."""
+
+    head: DraftHead
+    path: Path
+    alone: "ModelSpec | None"  # the model without it, unless its type was asked for
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     checkpoint: Checkpoint
@@ -71,6 +75,7 @@ class ModelSpec:
     tokenizer: Tokenizer
     auxiliaries: tuple[Auxiliary, ...]
     head_finding: str  # the prefix that its MTP head's tensors had, or why there is none
+    found: FoundHead | None = None
 
     @classmethod
     def open(
@@ -94,7 +99,7 @@ class ModelSpec:
         chat_template: str | None = None,
     ) -> Self:
         """Tensors get types that have kernels or, unless `to_run`, that GGUF has. `skip_head` gives the reason."""
-        if checkpoint.is_only_a_head or is_eagle3(checkpoint):
+        if checkpoint.is_only_a_head or head_kind(checkpoint):
             raise ModelError(
                 f"{checkpoint.name} holds only a draft head. Give it as spec_draft_model (--draft-model), "
                 "when you run the model that it belongs to."
@@ -125,24 +130,32 @@ class ModelSpec:
                 raise ModelError(f"it is of the architecture {theirs.gguf.architecture}, not {ours}.")
             if other.is_only_a_head:
                 other = self.family.fix_up(replace(other, config=self.checkpoint.config))
-            stored = with_native_types(with_quant(replace(other, tensors={}), _quant_for(other, quant))).head
+            stored = self._as_drafter(replace(other, tensors={}), quant).head
             if not stored.tensors:
                 raise ModelError(f"{stored.finding}.")
             return replace(self, head_finding=stored.finding).with_auxiliary(MtpHead.of(self.network, stored))
         except ModelError as error:
             raise ArgumentError(f"{other.name} is no MTP head for {self.checkpoint.name}: {error}") from None
 
-    def with_eagle3(self, other: Checkpoint, quant: str | None) -> Self:
+    def with_draft_head(self, other: Checkpoint, kind: HeadKind, quant: str | None) -> Self:
         if self.auxiliary(ClefHead):
-            raise ArgumentError(f"{self.checkpoint.name} is a Clef model, which takes no EAGLE-3 head. Leave it out.")
-        head, target_ids = read_eagle3(other)
-        weights = Weights(with_native_types(with_quant(head, _quant_for(other, quant))).tensors, "it")
+            raise ArgumentError(f"{self.checkpoint.name} is a Clef model, which takes no {kind.title}. Leave it out.")
         try:
-            eagle3 = Eagle3(self.network, Settings(head.config, "it"), weights, target_ids)
+            stored, ids = kind.read(other)
+            weights = Weights(self._as_drafter(stored, quant).tensors, "it")
+            head = kind.build(self.network, Settings(stored.config, "it"), weights, ids)
             weights.refuse_leftovers()
         except ModelError as error:
-            raise ArgumentError(f"{other.name} is no EAGLE-3 head for {self.checkpoint.name}: {error}") from None
-        return self.with_auxiliary(eagle3)
+            raise ArgumentError(f"{other.name} is no {kind.title} for {self.checkpoint.name}: {error}") from None
+        return self.with_auxiliary(head)
+
+    def _as_drafter(self, head: Checkpoint, quant: str | None) -> Checkpoint:
+        """A head in floats gets about as many bits as this model has, or a step would cost too much of a pass."""
+        if TRAINED_HEAD_KEY in (head.gguf_metadata or {}):  # it is quantised already, as far as it can bear
+            return with_native_types(head)
+        if quant is None and (commonest := self.matrix_types[0]) not in FLOAT_TYPES:
+            quant = "q8_0" if commonest in (WeightType.Q8_0, WeightType.Q6_K) else "q4_0"
+        return with_native_types(quantized(head, quant))
 
     @property
     def family(self) -> Family:
@@ -169,7 +182,9 @@ class ModelSpec:
     @property
     def held_tensors(self) -> list[Tensor]:
         """Those that take memory."""
-        return [tensor for tensor in self.tensors if tensor not in self.backbone.left_in_files]
+        networks = [self.backbone, *(guest for auxiliary in self.auxiliaries for guest in auxiliary.guests)]
+        in_files = {tensor for network in networks for tensor in network.left_in_files}
+        return [tensor for tensor in self.tensors if tensor not in in_files]
 
     @property
     def weight_bytes(self) -> int:
@@ -178,7 +193,7 @@ class ModelSpec:
     @property
     def matrix_types(self) -> list[TensorType]:
         """The commonest first."""
-        counts = Counter(tensor.type for tensor in self.tensors if not needs_floats(tensor))
+        counts = Counter(tensor.type for tensor in self.network.tensors if not needs_floats(tensor))
         return [tensor_type for tensor_type, _ in counts.most_common()]
 
     @property

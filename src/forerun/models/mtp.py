@@ -12,7 +12,7 @@ from forerun.backends.graph import concat, embed, features, logits
 from forerun.backends.recorder import Recording
 from forerun.checkpoint.mtp import HEAD, StoredHead, head_layers, stored_name
 from forerun.errors import ModelError
-from forerun.models.auxiliary import Auxiliary
+from forerun.models.auxiliary import DraftHead
 from forerun.models.decoder import Decoder
 from forerun.models.layers import RmsNorm
 from forerun.models.weights import Weights
@@ -34,8 +34,9 @@ class MtpLayer:
         return Recording({"logits": logits(hidden, self.backbone.lm_head), "hidden": hidden})
 
 
-class MtpHead(Auxiliary):
+class MtpHead(DraftHead):
     name = "mtp"
+    spec_type = "draft-mtp"
 
     def __init__(self, backbone: Decoder, weights: Weights, depth: int) -> None:
         self.layers = [MtpLayer(backbone, weights.under(f"{HEAD}{index}"), index) for index in range(depth)]

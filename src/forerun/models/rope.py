@@ -85,6 +85,13 @@ class Rope:
             case other:
                 raise settings.unsupported(f"RoPE scaling of type {other!r}")
 
+    @classmethod
+    def proportional(cls, settings: Settings, dim: int) -> Self:
+        """Only the quickest pairs turn, at the frequencies that they have in the whole head."""
+        pairs = min(dim // 2, int(settings.positive("partial_rotary_factor", 1) * dim // 2))
+        divisors = (settings.positive("factor", 1),) * pairs + (UNROTATED,) * (dim // 2 - pairs)
+        return replace(cls.plain(settings, dim), divisors=divisors)
+
     @property
     def unscaled_frequencies(self) -> Floats:
         """Rounded step by step to float32, as transformers does."""

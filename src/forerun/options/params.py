@@ -14,6 +14,7 @@ Name: TypeAlias = str | PathLike[str]
 CACHE_OPTIONS = frozenset({"cache_ram", "cache_dir", "cache_disk"})
 CONSTRAINTS = ("json_schema", "regex", "grammar")  # each governs the whole answer
 _DEVICES = "cpu, gpu, cuda:N, mps, xpu, npu or torch-cpu"
+NO_DRAFT_MODEL = "none"
 
 
 def _path(flags: str, help: str) -> Any:
@@ -110,8 +111,12 @@ class ModelParams(NgramParams, SpeculationParams, LoadParams):
     )
     spec_draft_model: Name | None = _path(
         "--draft-model --spec-draft-model --model-draft -md --spec-draft-hf -hfd",
-        "A smaller model with the same tokenizer, or an MTP or EAGLE-3 head.",
+        "A smaller model with the same tokenizer, or a draft head; none, to look for no head.",
     )
+
+    @property
+    def draft_model(self) -> Name | None:
+        return None if self.spec_draft_model == NO_DRAFT_MODEL else self.spec_draft_model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,8 +24,11 @@ SPEC_TYPES = (
     "draft-simple",
     "draft-eagle3",
     "draft-mtp",
+    "draft-dflash",
+    "draft-dspark",
+    "draft-dflash2",
 )
-_SPEC_ALIASES = {"mtp": "draft-mtp", "eagle3": "draft-eagle3"}
+_SPEC_ALIASES = {name: f"draft-{name}" for name in ("mtp", "eagle3", "dflash", "dspark", "dflash2")}
 
 _TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _TIME_SPAN = rf"(\d{{1,20}}(?:\.\d{{1,20}})?)({'|'.join(_TIME_UNITS)})"

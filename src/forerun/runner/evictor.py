@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.ops import PAGE_TOKENS, Program
-from forerun.backends.state import Rotation, kv_groups
+from forerun.backends.state import KvLayer, Rotation, kv_groups
 from forerun.cache.eviction_state import EvictionState, Indices, Protection, Survivors
 from forerun.cache.groups import PageTable
 from forerun.checkpoint.types import Floats
@@ -30,6 +30,10 @@ def _taken(values: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
 def _by_head(mask: NDArray[np.bool_]) -> Indices:
     """Where it is true. Every head has as many."""
     return np.nonzero(mask)[1].astype(np.int32).reshape(len(mask), -1)
+
+
+def _like_first(by_head: Indices, layer: KvLayer) -> Indices:
+    return np.tile(by_head[0], (layer.kv_heads, 1))
 
 
 class _Review(NamedTuple):
@@ -53,6 +57,9 @@ class Evictor:
         self._groups = kv_groups(spec.backbone.kv_layers)
         self.group = next(index for index, group in enumerate(self._groups) if group.window not in spec.sliding_windows)
         self._layers = {number: layer for number, layer in self._groups[self.group].layers.items() if layer.heads}
+        # A drafter's layers must have no say, so they keep the rows that the last layer's first head keeps.
+        self._followers = {n: layer for n, layer in self._groups[self.group].layers.items() if layer.is_for_guest}
+        self._leader = max(self._layers)
         self._query_width = sum(layer.heads * layer.key_dim for layer in spec.backbone.kv_layers)
 
     def new_state(self, protection: Protection) -> EvictionState:
@@ -113,7 +120,9 @@ class Evictor:
         freed = np.sort(_taken(rows.slots, holes), axis=1)
         beyond = np.arange(kept, self.budget.capacity, dtype=np.int32) + np.zeros_like(freed)
         sources = _taken(beyond, np.argsort(~keep[:, kept:], axis=1, kind="stable"))
-        self._program.write_rows(layer, review.pages, freed, self._program.read_rows(layer, review.pages, sources))
+        self._move(layer, review.pages, sources, freed)
+        for number, follower in self._followers.items() if layer == self._leader else ():
+            self._move(number, review.pages, _like_first(sources, follower), _like_first(freed, follower))
         moves = np.tile(np.arange(self.budget.capacity, dtype=np.int32), (len(keep), 1))
         np.put_along_axis(moves, sources, freed, axis=1)
         if state.mass:
@@ -121,6 +130,9 @@ class Evictor:
             np.put_along_axis(mass, freed, _taken(mass, sources), axis=1)
             state.mass[index] = mass[:, :kept]
         return survivors._replace(slots=_taken(moves, survivors.slots))
+
+    def _move(self, layer: int, pages: Sequence[int], sources: Indices, destinations: Indices) -> None:
+        self._program.write_rows(layer, pages, destinations, self._program.read_rows(layer, pages, sources))
 
     def _rows(self, state: EvictionState, index: int, layer: int) -> Survivors:
         """The last survivors, and the tokens since."""
@@ -161,6 +173,10 @@ class Evictor:
             if layer.rotation:
                 self._turn_keys(number, layer.rotation, review.pages, rows, places)
             survivors.append(rows._replace(turns=places))
+        for number, layer in self._followers.items():
+            if layer.rotation:
+                rows = Survivors(*(_like_first(each, layer) for each in state.survivors[-1]))
+                self._turn_keys(number, layer.rotation, review.pages, rows, _like_first(survivors[-1].turns, layer))
         for index, table in enumerate(tables):
             if index != self.group:
                 self._renumber_window(review, index, table)

@@ -18,7 +18,7 @@ from forerun.runner.fingerprint import fingerprint
 from forerun.runner.kv_budget import KvBudget
 from forerun.runner.kv_sizes import page_bytes
 from forerun.runner.memory import MemoryPlan
-from forerun.runner.runner import PoolPlan, Runner
+from forerun.runner.runner import GuestRunner, PoolPlan, Runner
 from forerun.system import format_bytes
 from forerun.text.tokenizer import Tokenizer
 
@@ -69,6 +69,10 @@ class LoadedModel:
             self.backbone = load("backbone", spec.backbone, slides=True)
             self._auxiliaries = {
                 type(each): [load(f"{each.name} {index}", network) for index, network in enumerate(each.networks)]
+                for each in spec.auxiliaries
+            }
+            self.guests = {
+                type(each): [GuestRunner(network, backend, self.backbone) for network in each.guests]
                 for each in spec.auxiliaries
             }
         except NotEnoughMemoryError:

@@ -40,6 +40,7 @@ class MemoryPlan:
     mapped: bool = False  # whether the weights stay on disk
     window_pages: Mapping[int, int] = field(default_factory=dict)  # in place of `pages`, for a group with that window
     nbytes: int = 0  # the most that it holds, once every page is used
+    weight_bytes: int = 0
 
 
 class _KvSizes:
@@ -121,19 +122,6 @@ def plan_memory(
             f"{format_bytes(needed)} for a context of {context:,} tokens and "
             f"{format_bytes(working)} to work in, but {format_bytes(available)} is available. {fix}"
         )
-    if mapped:
-        warnings.warn(
-            f"{name} has {format_bytes(weights)} of weights, and {format_bytes(available)} of memory is available. "
-            f"It runs from a packed copy of that size in {packed_folder()}, slowly whenever it must read the disk.",
-            ForerunWarning,
-            stacklevel=5,
-        )
-    if context > trained:
-        warnings.warn(
-            f"ctx_size is {context:,}, but {name} was trained on {trained:,} tokens: expect poor text beyond that.",
-            ForerunWarning,
-            stacklevel=5,
-        )
     # Beyond one sequence, all groups get as many pages: the prompt cache keeps those behind a window too.
     more_pages = max(0, pool_bytes - needed) // max(1, kv.page_bytes.total())
     pages = {}
@@ -144,4 +132,23 @@ def plan_memory(
     states = 1 + min(more_states, left_for_states // max(1, state_bytes))
     cache_bytes = min(_MOST_CACHE_BYTES, int(left * _CACHE_SHARE))
     nbytes = available - left_for_states + (states - 1) * state_bytes
-    return MemoryPlan(context, pages.pop(0), states, cache_bytes, mapped, pages, nbytes)
+    return MemoryPlan(context, pages.pop(0), states, cache_bytes, mapped, pages, nbytes, weights)
+
+
+def warn_of(plan: MemoryPlan, target: ModelSpec, available: int) -> None:
+    name, trained = target.checkpoint.name, target.network.config.max_position_embeddings
+    if plan.mapped:
+        warnings.warn(
+            f"{name} has {format_bytes(plan.weight_bytes)} of weights, and {format_bytes(available)} of memory is "
+            f"available. It runs from a packed copy of that size in {packed_folder()}, "
+            "slowly whenever it must read the disk.",
+            ForerunWarning,
+            stacklevel=4,
+        )
+    if plan.ctx_size > trained:
+        warnings.warn(
+            f"ctx_size is {plan.ctx_size:,}, but {name} was trained on {trained:,} tokens: "
+            "expect poor text beyond that.",
+            ForerunWarning,
+            stacklevel=4,
+        )

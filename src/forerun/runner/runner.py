@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from forerun.backends.ops import UNDO_TOKENS, Backend, Recurrence, Segment, Shortlist
+from forerun.backends.ops import UNDO_TOKENS, Backend, Program, Recurrence, Segment, Shortlist
 from forerun.backends.recorder import Recording
 from forerun.cache.manager import CacheManager, SequenceCache
 from forerun.cache.pages import Pool
@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
     wanted: Mapping[str, int]  # for an output, how many of the last tokens need it
     undo: int = 0  # how many of the sequence's last tokens, these included, may be taken back
     features: Floats | None = None
-    shortlist: Shortlist = Shortlist()
+    shortlist: Shortlist = b""
 
 
 class PoolPlan(NamedTuple):
@@ -32,6 +32,16 @@ class PoolPlan(NamedTuple):
     pages: int
     page_bytes: int
     window: int  # 0 if it is to keep every token
+
+
+def _run(program: Program, segments: Sequence[Segment]) -> list[dict[str, Floats]]:
+    outputs = program.run(segments)
+    starts, results = dict.fromkeys(outputs, 0), []
+    for segment in segments:
+        results.append({name: outputs[name][starts[name] :][:rows] for name, rows in segment.wanted.items()})
+        for name, rows in segment.wanted.items():
+            starts[name] += rows
+    return results
 
 
 class Runner:
@@ -62,14 +72,9 @@ class Runner:
         """One pass; gives the rows that each chunk wants. The new slots count only once the caller keeps them."""
         if not chunks:
             return []
-        segments = [self._segment(chunk) for chunk in chunks]
-        outputs = self.program.run(segments)
-        starts, results = dict.fromkeys(outputs, 0), []
-        for chunk, segment in zip(chunks, segments, strict=True):
+        results = _run(self.program, [self._segment(chunk) for chunk in chunks])
+        for chunk in chunks:
             chunk.cache.commit(chunk.cache.length + len(chunk.tokens), chunk.undo)
-            results.append({name: outputs[name][starts[name] :][:rows] for name, rows in segment.wanted.items()})
-            for name, rows in segment.wanted.items():
-                starts[name] += rows
         return results
 
     def _segment(self, chunk: Chunk) -> Segment:
@@ -89,4 +94,30 @@ class Runner:
             chunk.features,
             cache.renumbered,
             queries,
+        )
+
+
+class GuestRunner:
+    """A network with no caches of its own. Its chunks come after what the host's caches hold, and add nothing."""
+
+    def __init__(self, network: Recording, backend: Backend, host: Runner) -> None:
+        self._program = backend.load_guest(network, host.program)
+        self.outputs = network.outputs
+        self.has_features = any(each.operation == "input" for each in network.instructions)
+
+    def forward(self, chunks: Sequence[Chunk]) -> list[dict[str, Floats]]:
+        return _run(self._program, [self._segment(chunk) for chunk in chunks]) if chunks else []
+
+    def _segment(self, chunk: Chunk) -> Segment:
+        cache = chunk.cache
+        fits = cache.reserve(cache.length + len(chunk.tokens))
+        assert fits
+        return Segment(
+            chunk.tokens,
+            cache.length,
+            [table.slots(cache.length) for table in cache.tables],
+            chunk.wanted,
+            shortlist=chunk.shortlist,
+            features=chunk.features,
+            renumbered=cache.renumbered,
         )

@@ -69,7 +69,10 @@ def _details_of(spec: ModelSpec) -> Details:
             "vocab_size": config.vocab_size,
         },
         metadata={key: value if isinstance(value, str | int | float) else None for key, value in metadata},
-        tensors=[(tensor.name, tensor.type.name, tensor.shape) for tensor in spec.tensors],
+        tensors=[
+            (tensor.name, tensor.type.name, tensor.shape)
+            for tensor in ((spec.found and spec.found.alone) or spec).tensors
+        ],
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 NO_TOKEN = -1
+MODEL_SOURCES = {"model": 0.9, "confidence": 0.2}  # with their first weights
 
 Candidates: TypeAlias = Sequence[tuple[int, float]]  # tokens, each with a rough chance
 Guesses: TypeAlias = Mapping[str, Candidates]  # by source
@@ -21,7 +22,7 @@ class Guess(NamedTuple):
 
 # Rounded from fits on replies of SmolLM2 and Granite. They name sources and no tokens, so they suit any vocabulary.
 _PRIOR = {"bias": -3.3, "text": 1.0, "replies": 0.5, "recycled": 0.4, "runners-up": 0.3, "lookahead": 0.4}
-_PRIOR_WITH_MODEL = _PRIOR | {"model": 0.9, "text": 0.5, "replies": 0.3, "recycled": 0.2, "lookahead": 0.2}
+_PRIOR_WITH_MODEL = _PRIOR | MODEL_SOURCES | {"text": 0.5, "replies": 0.3, "recycled": 0.2, "lookahead": 0.2}
 _RATE = 0.1  # the most that one token moves a weight; ten or so can correct a prior that is far off
 _MEMORY = 0.999  # gradients fade in some 1,000 tokens, so the steps stay large enough to follow the text
 _ODDS_SCALE = 50  # evidence grows with the odds up to about 1 in 50, and with their logarithm beyond

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from forerun.speculation.acceptance import NO_TOKEN, AcceptanceModel, Guess, Guesses
+from forerun.speculation.acceptance import MODEL_SOURCES, NO_TOKEN, AcceptanceModel, Guess, Guesses
 from forerun.speculation.costs import PassCosts
 from forerun.speculation.drafter_stats import DrafterStats
 from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
@@ -22,7 +22,6 @@ from forerun.speculation.protocol import Drafter, DraftRequest, Verification
 from forerun.speculation.text_sources import TextSources
 
 _ROW_GROUPS = (1, 2, 4)  # kernels take rows in tiles, so a few more may cost less for each than one more
-_STEP_BONUS = 1.5  # times a step's own gain, since a right token also opens the way to the next step
 _EXPLORATION_PERIOD = 128  # rounds, so that exploring takes under 1% of them
 
 
@@ -64,6 +63,7 @@ class Auto(Drafter):
 
     def __init__(self, costs: PassCosts, models: Sequence[ModelDrafter]) -> None:
         self.reads = tuple(name for model in models for name in model.reads)
+        self.reads_last = tuple(name for model in models for name in model.reads_last)
         self._costs = costs
         self._stats = {model: DrafterStats(model) for model in models}
         self._sources = TextSources()
@@ -117,8 +117,10 @@ class Auto(Drafter):
             self._learn(plan.request)
             self._plans[plan.request.key] = plan
         followers = self._assign_models(plans, batch.batch_sequences)
-
         self._step_time = 0.0
+        for model in self._stats:
+            self._size_blocks(model, [plan for plan in drafting if plan.model is model], batch)
+
         growing, drafted, accepted = drafting, 0, 0.0
         trusted = 2 * (max(self._costs.most_rows, batch.batch_rows) + 1)  # rows; beyond them the curve is a guess
         while growing and (batch.batch_rows + drafted < trusted or growing[0].too_short):
@@ -155,7 +157,7 @@ class Auto(Drafter):
             return
         start = len(plan.text) - len(plan.proposals)
         for proposal, truth in zip(plan.proposals, request.tokens[start:], strict=False):
-            free_guesses = {source: each for source, each in proposal.guesses.items() if source != "model"}
+            free_guesses = {source: each for source, each in proposal.guesses.items() if source not in MODEL_SOURCES}
             self._acceptance[request.sampler.is_greedy, None].learn(free_guesses, truth)
             if proposal.model:
                 self._acceptance[request.sampler.is_greedy, proposal.model].learn(proposal.guesses, truth)
@@ -168,7 +170,7 @@ class Auto(Drafter):
         """Each plan gets the best model that has read its text. Gives the plans that each model should keep up with."""
         token_time = self._costs(sequences) / sequences
         savings = {  # the time that a round's first step should save each request
-            model: stats.gain(0) * token_time - self._row_cost(sequences) - stats.step_cost / len(plans)
+            model: stats.gain(0) * token_time - self._row_cost(sequences) - stats.token_cost / len(plans)
             for model, stats in self._stats.items()
         }
         followers: dict[ModelDrafter, list[_Plan]] = {model: [] for model in savings}
@@ -181,12 +183,31 @@ class Auto(Drafter):
                     followers[model].append(plan)
         return followers
 
+    def _size_blocks(self, model: ModelDrafter, plans: Sequence[_Plan], batch: DraftRequest) -> None:
+        """A block's length is set before its pass: the best for a usual round, and one more for a sure one."""
+        if model.block_size == 1 or not plans:
+            return
+        stats = self._stats[model]
+
+        def rate(length: int) -> float:
+            rows = length * len(plans)
+            round_time = self._costs(batch.batch_sequences) + self._draft_time(batch, rows)
+            tokens = batch.batch_sequences + len(plans) * stats.accepted(length)
+            return tokens / (round_time + model.size * self._costs(rows))
+
+        best = max(range(1, min(model.block_size, self.default_length) + 1), key=rate)
+        for plan in plans:
+            plan.block = max(best + 1, plan.request.n_min)
+
     def _grow(self, plans: Sequence[_Plan], rate: float, row_price: float) -> list[_Plan]:
         """Adds a token to each plan for which there is one, and gives those plans."""
         proposals = {plan: self._ask_free_sources(plan) for plan in plans}
         for model, stats in self._stats.items():
             served = {plan: proposals[plan] for plan in plans if plan.model is model}
-            if stepping := _worth_a_step(stats, served, rate, row_price):
+            if paid_for := [plan for plan in served if model.has_block(plan)]:
+                self._step(model, paid_for, proposals)
+            unpaid = {plan: proposal for plan, proposal in served.items() if not model.has_block(plan)}
+            if stepping := _worth_a_step(stats, unpaid, rate, row_price):
                 self._step(model, stepping, proposals)
         grown = [plan for plan in plans if proposals[plan].token != NO_TOKEN]
         for plan in grown:
@@ -210,14 +231,15 @@ class Auto(Drafter):
     def _step(self, model: ModelDrafter, plans: Sequence[_Plan], proposals: dict[_Plan, _Proposal]) -> None:
         """Gives the model its say in the proposals of these plans."""
         stats = self._stats[model]
-        started = time.perf_counter()
+        started, is_a_pass = time.perf_counter(), not model.has_block(plans[0])
         rows = model.next_logits(plans)
         for plan, logits in zip(plans, rows, strict=True):
             proposal = proposals[plan]
             token = plan.draw(logits)
             if logits is not None and token is not None:
-                sureness = plan.request.sampler.sureness(logits, plan.text, token)
-                guesses = {**proposal.guesses, "model": [(token, sureness)]}
+                guesses = {**proposal.guesses, "model": plan.request.sampler.chances(logits, plan.text, token)}
+                if plan.confidence is not None:
+                    guesses["confidence"] = [(token, plan.confidence)]
                 best = self._best(plan, guesses, model)
                 proposals[plan] = _Proposal(best.token, plan.worth * best.chance, guesses, proposal.free, model)
             else:
@@ -226,7 +248,7 @@ class Auto(Drafter):
                     stats.record_outcome(proposal.free.chance, 0)
         seconds = time.perf_counter() - started
         self._account.seconds -= seconds
-        if self._costs.unit_seconds and any(logits is not None for logits in rows):
+        if is_a_pass and self._costs.unit_seconds and any(logits is not None for logits in rows):
             stats.record_step(seconds / self._costs.unit_seconds)
             self._step_time += stats.step_cost
 
@@ -265,7 +287,8 @@ class Auto(Drafter):
 def _worth_a_step(stats: DrafterStats, proposals: dict[_Plan, _Proposal], rate: float, row_price: float) -> list[_Plan]:
     benefits = {}  # of the plans that would repay their own row of the step
     for plan, proposal in proposals.items():
-        benefit = _STEP_BONUS * (plan.worth * stats.gain(proposal.free.chance) - max(0, row_price - proposal.worth))
+        gain = plan.worth * stats.gain(proposal.free.chance) - max(0, row_price - proposal.worth)
+        benefit = gain * stats.reach(plan.block)
         if plan.too_short and plan.depth and plan.proposals[0].model and proposal.free.chance < 1:
             benefit = math.inf  # the steps so far are lost unless the draft becomes long enough to be sent
         if benefit > rate * stats.row_cost:

@@ -25,6 +25,10 @@ class Chain:
     def reads(self) -> set[str]:
         return {name for drafter, _ in self.links for name in drafter.reads}
 
+    @property
+    def reads_last(self) -> set[str]:
+        return {name for drafter, _ in self.links for name in drafter.reads_last}
+
     def sits_out(self) -> bool:
         """Is asked once in each step. If so, the chain is neither asked nor told of that step."""
         return self.payoff is not None and self.payoff.sits_out()
@@ -74,7 +78,7 @@ class Guarded(Drafter):
         return isinstance(other, Guarded) and other._drafter is self._drafter
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        copies = [request._replace(tokens=request.tokens[:]) for request in requests]
+        copies = [request._replace(tokens=request.tokens[:], cache=None) for request in requests]
         try:
             if not self._failed:
                 drafts = zip(requests, self._drafter.draft(copies), strict=True)

@@ -17,7 +17,18 @@ from forerun.speculation.model_drafter import ModelDrafter
 from forerun.speculation.ngram_cache import NgramCache
 from forerun.speculation.protocol import Drafter
 
-_NEEDS = {"draft-simple": "a draft model", "draft-eagle3": "an EAGLE-3 head"}
+NEEDS = {
+    "draft-simple": "a draft model",
+    "draft-eagle3": "an EAGLE-3 head",
+    "draft-dflash": "a DFlash head",
+    "draft-dspark": "a DSpark head",
+    "draft-dflash2": "a DFlash2 head",
+}
+
+
+def serves(own_type: str, requested: str) -> bool:
+    """As in llama.cpp, draft-dflash stands for any block head."""
+    return own_type == requested or (requested == "draft-dflash" and own_type in ("draft-dspark", "draft-dflash2"))
 
 
 def requested_types(params: SpeculationParams) -> list[Any]:
@@ -58,7 +69,7 @@ def inherited(loaded: CallParams, call: Mapping[str, object]) -> CallParams:
 
 def no_weights(kind: str) -> ArgumentError:
     return ArgumentError(
-        f"spec_type {kind} needs {_NEEDS[kind]}: load with one as spec_draft_model (--draft-model), "
+        f"spec_type {kind} needs {NEEDS[kind]}: load with one as spec_draft_model (--draft-model), "
         "or use auto or an ngram type, which need none."
     )
 
@@ -119,6 +130,6 @@ class Drafters:
             if used not in self._autos:
                 self._autos[used] = Auto(self._costs, [models[name] for name in used])
             return f"auto ({', '.join(['text', *used])})", self._autos[used]
-        if kind not in self.named:
+        if not (name := next((name for name in self.named if serves(name, kind)), None)):
             raise no_head(self._head_finding) if kind == "draft-mtp" else no_weights(kind)
-        return kind, self.named[kind]
+        return name, self.named[name]

@@ -13,6 +13,7 @@ from forerun.runner.loaded import LoadedModel
 from forerun.runner.runner import Chunk
 from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
 from forerun.speculation.protocol import DraftRequest
+from forerun.speculation.shortlist import Vocabulary
 
 _SINKS = 4
 
@@ -44,10 +45,9 @@ def _without(text: "array[int]", skipped: int) -> "array[int]":
 
 
 class DraftSimple(ModelDrafter):
-    def __init__(
-        self, model: LoadedModel, target_vocab_size: int, special_ids: Collection[int], size: float, batch_size: int
-    ) -> None:
-        super().__init__(special_ids, min(model.config.vocab_size, target_vocab_size), size)
+    def __init__(self, model: LoadedModel, vocabulary: Vocabulary, size: float, batch_size: int) -> None:
+        super().__init__(vocabulary, size)
+        self._vocab_size = min(model.config.vocab_size, vocabulary.size)
         self._runner, self._context, self._batch_size = model.backbone, model.config.max_position_embeddings, batch_size
         self._sequences: dict[Hashable, _DraftSequence] = {}
 

@@ -11,6 +11,8 @@ _IMPLAUSIBLE = 0.5**12  # the chance of twelve misses in a row at an acceptance 
 _SMOOTHING = 0.2  # the weight of the latest timing, so that a few replace the prior
 _MAX_SLOWDOWN = 4  # times the usual; what takes longer was interrupted, and must not switch a drafter off
 _USUAL_ROUNDS = 64  # in which a prefill has to pay, since most replies end well before their limit
+_LEAST_REACH = 1.5  # since a right token also opens the way to the next step
+_USUAL_BLOCK = 3
 _HOPE = 0.001  # of acceptance for each pass without a step: some 40 undo one miss of a drafter that barely pays
 
 
@@ -20,9 +22,23 @@ class DrafterStats:
     def __init__(self, drafter: ModelDrafter) -> None:
         self.step_cost = self._size = drafter.size
         self.row_cost = _PRIOR_ROW_COST * drafter.size * drafter.reading_share  # of catching up
+        self._block = min(drafter.block_size, _USUAL_BLOCK)
         self._acceptance = _PRIOR_ACCEPTANCE
         self._evidence = float(_LEAST_EVIDENCE)
         self._misses_chance = 1.0  # of all the misses since the last gain
+
+    @property
+    def token_cost(self) -> float:
+        """A step's, shared among the tokens that it proposes."""
+        return self.step_cost / self._block
+
+    def accepted(self, length: int) -> float:
+        """Of a usual draft of so many tokens."""
+        return sum(self._acceptance**place for place in range(1, length + 1))
+
+    def reach(self, block: int) -> float:
+        """How many times its first token's gain a step brings, with a block of so many."""
+        return max(_LEAST_REACH, 1 + self.accepted(block - 1))
 
     def gain(self, free_chance: float) -> float:
         """By how much a step raises the chance that a token is right, from this chance without it."""

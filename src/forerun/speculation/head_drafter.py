@@ -5,18 +5,19 @@ layer below gave for i with token i + k + 1. A row that holds a guess, of either
 the round even if the guess came true, and is made again from the target's own states.
 """
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from forerun.backends.ops import Shortlist
 from forerun.cache.boundaries import Text, common_length
 from forerun.cache.manager import SequenceCache
 from forerun.checkpoint.types import Floats
 from forerun.runner.runner import Chunk, Runner
 from forerun.speculation.model_drafter import SHORT_BACKLOG, ModelDrafter, Round
 from forerun.speculation.protocol import DraftRequest, Verification
+from forerun.speculation.shortlist import Vocabulary
 
 _MOST_WAITING_ROWS = 4096  # if nobody has them read, they are dropped, and the head goes on without that context
 
@@ -66,8 +67,10 @@ class HeadDrafter(ModelDrafter):
     trims = True
     reading_share = 0.2  # such rows only leave keys and values
 
-    def __init__(self, layers: Sequence[Runner], special_ids: Collection[int], vocab_size: int, size: float) -> None:
-        super().__init__(special_ids, vocab_size, size)
+    def __init__(
+        self, layers: Sequence[Runner], vocabulary: Vocabulary, size: float, target_ids: NDArray[np.int64] | None = None
+    ) -> None:
+        super().__init__(vocabulary, size, target_ids)
         self._layers = layers
         self._sequences: dict[Hashable, _HeadSequence] = {}
 
@@ -83,6 +86,7 @@ class HeadDrafter(ModelDrafter):
             self.release(key)
             sequence = self._begin(verification, states[:0].copy())
         sequence.layers[0].waiting.add(states)
+        super().observe(verification)
 
     def release(self, key: Hashable) -> None:
         super().release(key)
@@ -105,7 +109,7 @@ class HeadDrafter(ModelDrafter):
         logits: dict[Round, Floats] = {}
         for depth, group in by_depth.items():
             logits |= self._read(group, depth) if depth < len(self._layers) else self._recycle(group)
-        return [logits.get(each) for each in rounds]
+        return [self._by_target_id(logits[each]) if each in logits else None for each in rounds]
 
     def finish(self, rounds: Sequence[Round]) -> None:
         sequences = self._open(rounds)
@@ -177,7 +181,7 @@ class HeadDrafter(ModelDrafter):
             tokens = (each.text if each else sequence.text.tokens)[first : first + len(states)]
             if tokens and layer.cache.reserve(layer.confirmed + len(tokens)):
                 wanted = {"logits": int(bool(each)), "hidden": int(bool(each)) if is_last else len(tokens)}
-                shortlist = self.shortlist(each) if each else Shortlist()
+                shortlist = self.shortlist(each) if each else b""
                 chunks[sequence] = Chunk(layer.cache, tokens, wanted, 0, states[: len(tokens)], shortlist)
         for (sequence, chunk), rows in zip(
             chunks.items(), self._layers[depth].forward(list(chunks.values())), strict=True

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from forerun.cache.manager import SequenceCache
 from forerun.cache.scope import Scope
 from forerun.checkpoint.types import Floats
 from forerun.sampling.sampler import Sampler
@@ -22,6 +23,7 @@ class DraftRequest(NamedTuple):
     batch_sequences: int = 1  # in this pass
     batch_rows: int = 1  # likewise, before any draft
     scope: Scope = Scope()  # which other requests may be served by what is learnt from this one
+    cache: SequenceCache | None = None  # the target's, for our own drafters that attend to it
 
 
 class Verification(NamedTuple):
@@ -41,12 +43,18 @@ class Verification(NamedTuple):
     def accepted(self) -> int:
         return max(0, self.drafted - (len(self.fed) - self.kept))
 
+    def kept_rows(self, output: str) -> Floats:
+        """Without those of rejected tokens."""
+        rows = self.rows[output]
+        return rows[: max(0, len(rows) - (len(self.fed) - self.kept))]
+
 
 class Drafter(ABC):
     """Calls come from one thread at a time. Only draft() has to be written."""
 
     default_length: int = 3  # the longest draft when the user sets no limit
     reads: tuple[str, ...] = ()  # the target's outputs that observe() needs, such as "hidden"
+    reads_last: tuple[str, ...] = ()  # likewise, but only for the rows that have logits
 
     @abstractmethod
     def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Sequence[int]]:

@@ -1,9 +1,9 @@
-"""Endless varied prompts: patterns, filled with the model's own words and with what it wrote earlier."""
+"""Endless varied prompts: the user's own, and patterns, filled with the model's words and what it wrote earlier."""
 
 import random
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _REQUESTS = """\
 Explain {word} to someone who has never heard of it.
@@ -51,11 +51,14 @@ _FIXED = {
     "language": ["French", "German", "Spanish", "Italian", "Chinese"],
 }
 _TASK_SHARE, _REMEMBERED = 0.35, 256
+_OWN_SHARE = 0.75
+_OWN_REPEATS = 4  # replies to each: more would be much alike, and the head would learn them by heart
 
 
 class Prompts:
-    def __init__(self, token_texts: Iterable[str], seed: int) -> None:
+    def __init__(self, token_texts: Iterable[str], seed: int, own: Sequence[str] = ()) -> None:
         self._random = random.Random(seed)
+        self._own = [prompt for _ in range(_OWN_REPEATS) for prompt in self._random.sample(own, len(own))]
         spelled = dict.fromkeys(text[1:] for text in token_texts if re.fullmatch(r" [A-Za-z][a-z]{3,}", text))
         # A token whose plural is one too is a whole word.
         words = [word for word in spelled if word.islower() and f"{word}s" in spelled]
@@ -68,6 +71,8 @@ class Prompts:
             self._replies.append(reply.strip())
 
     def next(self) -> str:
+        if self._own and self._random.random() < _OWN_SHARE:
+            return self._own.pop()
         choice = self._random.choice
         if self._replies and self._random.random() < _TASK_SHARE:
             passage = "\n\n".join(self._random.choices(self._replies, k=choice((1, 1, 2, 4))))

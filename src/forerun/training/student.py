@@ -8,7 +8,6 @@ from itertools import islice
 import torch
 from torch.nn import functional
 
-from forerun.speculation.shortlist import common_tokens
 from forerun.training.corpus import Corpus, TrainingText
 from forerun.training.heads import NewHead, Sample
 from forerun.training.parameters import Parameters
@@ -54,7 +53,7 @@ class Student:
         self._head, self._corpus, config = head, corpus, head.target.config
         self._width, self._batches = config.hidden_size, _batches(corpus.shuffled(seed))
         self._by_frequency = torch.from_numpy(corpus.tokens_by_frequency(config.vocab_size)).to(device)
-        self.vocabulary = self._by_frequency[: common_tokens(config.vocab_size)].sort().values
+        self.vocabulary = self._by_frequency[:32768].sort().values
 
         batch = Batch(list(islice(corpus.shuffled(0), _SAMPLED_TEXTS)), device)
         sizes = batch.states[batch.rows].square().mean(0).sqrt()

@@ -32,7 +32,6 @@ class _StateTap(Auxiliary):
     """One more output: the states that enter some layers, and then what the output matrix multiplies."""
 
     name = "teacher"
-    networks = ()
 
     def __init__(self, network: Decoder, layers: Sequence[int]) -> None:
         self._network = network
@@ -60,7 +59,8 @@ class _StateCollector(Drafter):
 
 
 class Teacher:
-    def __init__(self, target: ModelSpec, taps: Sequence[int], params: ModelParams) -> None:
+    def __init__(self, target: ModelSpec, taps: Sequence[int], params: ModelParams, prompts: Sequence[str]) -> None:
+        self._own_prompts = prompts
         watched = replace(target, auxiliaries=(_StateTap(target.network, taps),))
         uncached = replace(params, cache_ram=0)  # cached tokens would leave no states
         self._runtime = load(target.checkpoint.name, uncached, [watched])
@@ -73,7 +73,7 @@ class Teacher:
         """`is_enough` is told how many replies are well under way. Those that are unfinished at the end come too."""
         runtime = self._runtime
         spellings = (runtime.tokenizer.token_bytes(id_).decode(errors="replace") for id_ in range(runtime.vocab_size))
-        prompts, recorder, running = Prompts(spellings, seed), _StateCollector(), list[Generation]()
+        prompts, recorder, running = Prompts(spellings, seed, self._own_prompts), _StateCollector(), list[Generation]()
 
         def until() -> bool:
             return is_enough(sum(len(each.tokens) - each.prompt_length >= _UNDER_WAY for each in running))

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from forerun._native import ThreadPool
-from forerun.backends.ops import Network, Segment
+from forerun.backends.ops import Network, Program, Segment
 from forerun.backends.pytorch.layout import slots_of
 from forerun.backends.pytorch.slabs import Slabs
 from forerun.backends.pytorch.step import Memory, Step
@@ -50,6 +51,9 @@ class TorchProgram:
         self.fill_state = guarded(memory.states.fill)
         # Brings the weights over, and declares the caches.
         self.run([Segment([0, 0], 0, [(0, [0])] * len(memory.pages), dict.fromkeys(network.outputs, 1))])
+
+    def guest(self, network: Network) -> "TorchProgram":
+        return TorchProgram(network, self._weights, replace(self._memory, file_table=None))
 
     def copy_page(self, group: int, source: int, destination: int) -> None:
         with within_memory(self.device):
@@ -131,3 +135,7 @@ class TorchBackend:
         device = self._weights.device
         memory = Memory(kv_type, [Slabs(device, count) for count in pages], Slabs(device, states))
         return TorchProgram(network, self._weights, memory)
+
+    def load_guest(self, network: Network, host: Program) -> TorchProgram:
+        assert isinstance(host, TorchProgram)
+        return host.guest(network)

@@ -29,7 +29,17 @@ class Memory:
     states: Slabs
     kv_layers: list[PagedKvLayer] = field(default_factory=list)
     recurrences: list[tuple[int, int]] = field(default_factory=list)  # handles of a state and of its log
+    windows: dict[PagedKvLayer, int] = field(default_factory=dict)
+    cache_groups: dict[int, int] = field(default_factory=dict)  # by window
     file_table: FileTable | None = None
+
+
+def _before_own(causal: torch.Tensor) -> torch.Tensor:
+    return functional.pad(causal, (0, 1))[..., 1:]
+
+
+def _up_to_last(causal: torch.Tensor) -> torch.Tensor:
+    return causal[:, :, -1:].expand_as(causal)
 
 
 class Step(RowOps):
@@ -37,8 +47,7 @@ class Step(RowOps):
         super().__init__(weights)
         self._segments, self._memory, self._layout = segments, memory, StepLayout(segments, weights.device)
         self._kv_calls = self._recurrent_calls = 0
-        self._windows: dict[PagedKvLayer, int] = {}
-        self._cache_groups: dict[int, int] = {}  # by window
+        self._windows, self._cache_groups = memory.windows, memory.cache_groups
         self._notes_queries = any(segment.queries is not None for segment in segments)
         self.queries: dict[PagedKvLayer, DeviceRows] = {}  # if any segment wants them
 
@@ -88,6 +97,38 @@ class Step(RowOps):
     def borrowed_attention(self, queries: DeviceRows, layer: int, scale: float) -> DeviceRows:
         lender = self._memory.kv_layers[layer]
         return self._attend(queries, lender, slice(lender.key_dim, None), scale)
+
+    def past_attention(self, queries: DeviceRows, layer: int, scale: float) -> DeviceRows:
+        lender = self._memory.kv_layers[layer]
+        return self._attend(queries, lender, slice(lender.key_dim, None), scale, sight=_before_own)
+
+    def block_attention(
+        self,
+        queries: DeviceRows,
+        keys: DeviceRows,
+        values: DeviceRows,
+        layer: int,
+        scale: float,
+        window: int,
+        causal: bool,
+        sinks: Tensor | None,
+    ) -> DeviceRows:
+        lender = self._memory.kv_layers[layer]
+        rows = torch.cat([part.data.unflatten(1, (lender.kv_heads, -1)) for part in (keys, values)], 2)
+        lender.write(rows, self._layout.new_slots(self._cache_groups[self._windows[lender]]))
+        sight = None if causal else _up_to_last
+        return self._attend(queries, lender, slice(lender.key_dim, None), scale, sinks=sinks, sight=sight, most=window)
+
+    def store_keys(self, keys: DeviceRows, values: DeviceRows, kv_heads: int, window: int) -> None:
+        self._cache([part.data.unflatten(1, (kv_heads, -1)) for part in (keys, values)], 0, 1, window)
+
+    def block_convolve(self, x: DeviceRows, corrections: DeviceRows, taps: Tensor) -> DeviceRows:
+        count, width = taps.shape
+        by_tap = corrections.data.unflatten(1, (count, -1))
+        weights = self._weights[taps].float() + by_tap.repeat_interleave(width // by_tap.shape[2], 2)
+        places = self._layout.upload(np.concatenate([np.arange(rows) for rows in x.counts]))[:, None]
+        earlier = [x.data.roll(tap, 0).where(places >= tap, 0) for tap in range(count)]
+        return replace(x, data=(weights * torch.stack(earlier, 1)).sum(1))
 
     def latent_attention(self, queries: DeviceRows, keys: DeviceRows, value_dim: int, scale: float) -> DeviceRows:
         return self.sparse_attention(queries, keys, None, value_dim, scale)
@@ -194,16 +235,20 @@ class Step(RowOps):
         *,
         sinks: Tensor | None = None,
         chosen: DeviceRows | None = None,
+        sight: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        most: int = 0,
     ) -> DeviceRows:
-        window = self._windows[layer]
+        """`sight` changes the causal mask, and `most` shortens the layer's window."""
+        window = min(filter(None, (self._windows[layer], most)), default=0)
         dtype = torch.float32 if self._memory.kv_type == "f32" else self._weights.half
         by_head = queries.data.unflatten(1, (layer.kv_heads, -1, layer.key_dim)).to(dtype)
-        groups, places = self._layout.groups(queries.counts, self._cache_groups[window])
+        groups, places = self._layout.groups(queries.counts, self._cache_groups[self._windows[layer]])
         sharing = by_head.shape[2]
         outputs = [by_head.new_empty(0, layer.kv_heads * sharing * len(range(sum(layer.widths))[values]))]
-        for rows, slots, visible in groups:
+        for rows, slots, causal in groups:
+            visible = sight(causal) if sight else causal
             if window:
-                visible = visible & ~functional.pad(visible, (0, window))[..., window:]
+                visible = visible & ~functional.pad(causal, (0, window))[..., window:]
             if chosen:
                 marks = visible.new_zeros(*rows.shape, 1 + slots.shape[1])
                 visible = visible & marks.scatter(2, chosen.data[rows].long() + 1, True)[:, None, :, 1:]
