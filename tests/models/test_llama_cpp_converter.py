@@ -109,7 +109,7 @@ def test_a_draft_head_that_it_converts_drafts_as_its_folder_does(source, tiny, t
         logits = []
         for head in (folder, folder / "theirs.gguf"):
             LLM(tiny(variant), spec_type=kind, spec_draft_model=head, kv_type="f32").generate(IDS, max_tokens=6)
-            logits.append([row for drafted in steps.values() for _, row in drafted])
+            logits.append([row[:406] for drafted in steps.values() for _, row in drafted])  # it drops padding rows
             steps.clear()
         assert logits[0]
         np.testing.assert_allclose(*logits, atol=1e-4, err_msg=folder.name)

@@ -18,7 +18,7 @@ from support.drafting import SHORT_NGRAMS
 from support.eagle3 import Head
 from support.heads import edit_tensors
 from support.llama_server import running_llama_server
-from support.tiny import VOCAB_SIZE, random_ids
+from support.tiny import VOCAB_SIZE, random_ids, reference_model
 from support.training import predictable, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:spec_ngram_mod_n_match")
@@ -84,23 +84,34 @@ def test_an_assistant_counts_alike(llama_cpp, tiny, tiny_gguf, tmp_path):
     check_counts(target, BIAS, spec_type="draft-mtp", spec_draft_model=path, spec_n_max=3, spec_p_min=0)
 
 
+def with_a_lively_choice_of_three(folder, head):
+    """Their logits ignore the usual states of the model and of the head, or both would repeat one token."""
+    states = [reference_model(folder).model(torch.tensor([PROMPT]))[0][0, 30:].detach()]
+    rows = head.reference(folder, lambda *inputs: states.append(head.final_states(*inputs)) or states[-1])
+    for end in range(70, 90):
+        rows(PROMPT[:end], [0] * 4)
+    usual = torch.cat([torch.linalg.svd(part).Vh[:4] for part in (states[0], torch.cat(states[1:]))])
+    first, second = 60 * torch.linalg.svd(usual).Vh[-2:]
+
+    def edit(tensors):
+        tensors["lm_head.weight"][list(BIAS)] = torch.stack([first, second, -first - second])
+        return tensors
+
+    return edit_tensors(folder, edit)
+
+
 @pytest.mark.parametrize(
     ("head", "p_min"),
     [
         (BlockHead(), 0),
         (BlockHead(window=37, extras=("sinks", "embedding")), 0.9),
         (BlockHead("dspark"), 0.5),
-        (BlockHead("dspark", from_anchor=False, vocabulary=(*BIAS, 70), causal=True), 0),
+        (BlockHead("dspark", from_anchor=False, vocabulary=tuple(BIAS), causal=True), 0),
         (BlockHead("dflash2"), 0),
     ],
 )
 def test_a_block_head_counts_alike(llama_cpp, editable, tmp_path, head, p_min):
-    def with_few_tokens(tensors):
-        table = tensors["lm_head.weight"]
-        table[list(BIAS)] = 9 * torch.stack([table[1], table[2], -table[1] - table[2]])
-        return tensors
-
-    folder = edit_tensors(editable("qwen3", num_hidden_layers=3, tie_word_embeddings=False), with_few_tokens)
+    folder = with_a_lively_choice_of_three(editable("qwen3", num_hidden_layers=3, tie_word_embeddings=False), head)
     convert(folder, target := tmp_path / "model.gguf")
     path = head.save(tmp_path / "head.gguf", target)
     options = {"spec_type": f"draft-{head.kind}", "spec_draft_model": path, "spec_n_max": 4, "spec_p_min": p_min}
