@@ -14,6 +14,7 @@ _HELPER_THREADS = 48
 _USUAL_STACK_BYTES = 8 << 20
 _MALLOC_ARENAS = 2
 _ARENA_BYTES = 128 << 20  # glibc maps twice an arena's size, to align it
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _M_ARENA_MAX = -8  # of mallopt
 
 
@@ -121,6 +122,13 @@ def share_malloc_arenas() -> None:
         and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None))
     ):
         mallopt(_M_ARENA_MAX, _MALLOC_ARENAS)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back at once. Training would fault the same ones in again at every step."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def available_memory(root: Path = Path("/")) -> int:

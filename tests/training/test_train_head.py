@@ -1,6 +1,7 @@
 import hashlib
 import re
 import shutil
+from contextlib import closing
 
 import filelock
 import gguf
@@ -10,18 +11,25 @@ import torch
 from safetensors.torch import load_file
 
 from forerun import LLM, ArgumentError, ModelError, NotEnoughMemoryError
-from forerun.checkpoint.types import WeightType
+from forerun.checkpoint.types import WeightType, encode
 from forerun.jobs import train_head
 from forerun.jobs.prompts import BUILT_IN
 from forerun.loading.pairing import with_head
 from forerun.models.eagle3 import Eagle3
 from forerun.models.model_spec import ModelSpec
 from forerun.models.opening import open_checkpoint
+from forerun.options.params import ModelParams
 from forerun.runner import trained_head
 from forerun.training.corpus import Corpus, TrainingText
+from forerun.training.heads import NewEagle3, Sample
+from forerun.training.lone_rows import RowSampler, UnrolledAlone
+from forerun.training.parameters import Parameters
 from forerun.training.prompts import Prompts
+from forerun.training.teacher import Teacher
+from forerun.training.token_table import token_table
+from forerun.training.unrolled import Batch, Unrolled
 from support.commands import forerun
-from support.tiny import make_checkpoint
+from support.tiny import make_checkpoint, reference_model
 from support.training import predictable, train
 
 
@@ -83,6 +91,67 @@ def test_writing_stops_on_time_and_keeps_the_replies_under_way(tiny, tmp_path):
     texts, tokens = (int(n.replace(",", "")) for n in re.match(r"(\S+) texts, with (\S+) tokens", notes[0]).groups())
     assert texts >= 4
     assert tokens < 48 * texts  # whole replies have 192
+
+
+def test_by_default_the_head_goes_where_runs_find_it(tiny_gguf, tmp_path):
+    model = shutil.copy(tiny_gguf(), tmp_path / "Tiny-F32.gguf")
+    (tmp_path / "prompts.txt").write_text("Où est la gare ?\n")
+    status, out, error = forerun("train-head", model, "--minutes", "0.02", "-f", tmp_path / "prompts.txt", "-t", "1")
+    assert (status, "will find it" in out) == (0, True), error
+    assert "draft-eagle3) with eagle3-Tiny.gguf" in forerun("run", model, "Hi", "-n", "2")[2]
+
+
+def test_the_users_prompts_come_first_and_only_a_few_times_each():
+    prompts = Prompts([" river"], 0, own := [f"Own {n}" for n in range(20)])
+    asked = [prompts.next() for _ in range(400)]
+    assert sum(prompt in own for prompt in asked[:40]) > 20
+    assert {asked.count(prompt) for prompt in own} == {4}
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3_5"])
+def test_a_tokens_states_are_the_models(tiny, variant):
+    spec, tokens = ModelSpec.open(tiny(variant), None), np.arange(150)
+    with closing(Teacher(spec, [0, 1, 1], ModelParams.of({"kv_type": "f32"}), ())) as teacher:
+        states = teacher.token_states(tokens)
+    for token in (0, 149):
+        text = torch.tensor([[*spec.tokenizer.encode("Some words:"), token]])
+        stream = reference_model(tiny(variant))(text, output_hidden_states=True).hidden_states
+        np.testing.assert_allclose(states[token], torch.cat([stream[1][0, -1], stream[-1][0, -1]]).detach(), atol=1e-3)
+
+
+def test_rows_are_drawn_with_their_own_futures(tmp_path):
+    corpus = Corpus(tmp_path / "texts", 2)
+    for text in range(60):
+        tokens = 100 * text + np.arange(10 + text, dtype=np.int32)
+        corpus.add(TrainingText(3, tokens, np.repeat(tokens, 2).reshape(-1, 2).astype(np.int16)), 0)
+    sampler = RowSampler(corpus, 1, torch.device("cpu"), 0)
+    for rows in (sampler.draw(300, 2) for _ in range(20)):
+        first = rows.states.view(torch.int16)[:, 0]
+        assert (rows.tokens == first + torch.arange(3)[:, None]).all()
+        assert (rows.final_states.view(torch.int16)[..., 0] == rows.tokens[1:]).all()
+        assert (first % 100 >= 2).all()
+        assert not set((first // 100).tolist()) & set(corpus.held_back)
+
+
+def test_an_eagle3_head_learns_without_context_what_it_then_does_with_it(tiny):
+    target = ModelSpec.open(tiny(hidden_size=256, num_hidden_layers=4), None).network
+    head, noise = NewEagle3(target), np.random.default_rng(0)
+    order, states = np.arange(416), noise.standard_normal((60, 1024), np.float32)
+    head.embedding.values = token_table(
+        target.embed_tokens, 64, order, lambda tokens: noise.standard_normal((len(tokens), 512), np.float32), bool
+    )
+    text = TrainingText(
+        5, noise.integers(416, size=60, dtype=np.int32), encode(states, WeightType.BF16).view(np.int16).reshape(60, -1)
+    )
+    batch, weights = Batch([text], torch.device("cpu")), Parameters(head.network.tensors, torch.device("cpu"))
+    with torch.no_grad():
+        head.initialise(weights, torch.ones(1024), Sample(batch.states, batch.next_tokens, torch.arange(416)))
+        features = head.features(batch.states, weights, torch.ones(1024))
+        in_context = next(Unrolled(weights, batch, features).run(head.network.networks[0]))
+        alone = next(
+            UnrolledAlone(weights, features[batch.rows]).run(head.without_context, batch.next_tokens[None, batch.rows])
+        )
+    np.testing.assert_allclose(alone, in_context, atol=0.02)
 
 
 def test_a_later_version_is_refused(tiny, head, monkeypatch):

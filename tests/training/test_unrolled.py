@@ -35,13 +35,16 @@ def test_every_step_has_the_logits_that_the_written_file_drafts_with(tiny, tmp_p
     monkeypatch.setattr(head_export, "_stored", lambda tensor, _: tensor)
     target = ModelSpec.open(tiny(variant), None)
     head = KINDS[kind](target.network)
+    if kind == "eagle3":
+        head.embedding.values = target.network.embed_tokens.floats()[::-1].copy()
+        monkeypatch.setattr(head_export, "_WORTH_A_COPY", 2)
     weights = Parameters(head.network.tensors, CPU)
     sizes = torch.linspace(0.5, 2, (len(head.taps) + 1) * target.network.config.hidden_size)
     with torch.no_grad():
         for values in weights.trained.values():
             values += 0.1 * torch.randn(values.shape, generator=torch.Generator().manual_seed(1))
     tensors = head.finished(weights.trained, sizes)
-    head_export.HeadFile(target, head).write(tmp_path / "head.gguf", tensors, np.arange(VOCAB_SIZE))
+    head_export.HeadFile(target, head).write(tmp_path / "head.gguf", tensors)
 
     steps = record_draft_steps(monkeypatch)
     llm = LLM(tiny(variant), spec_draft_model=tmp_path / "head.gguf", spec_type=kind, kv_type="f32")
@@ -49,7 +52,7 @@ def test_every_step_has_the_logits_that_the_written_file_drafts_with(tiny, tmp_p
     rounds = {text: drafted for text, drafted in steps.items() if len(drafted) == STEPS}
     assert len(rounds) > 1
 
-    teacher = Teacher(target, head.taps, ModelParams(kv_type="f32"))
+    teacher = Teacher(target, head.taps, ModelParams(kv_type="f32"), ())
     texts = [[*text, *(token for token, _ in drafted)] for text, drafted in rounds.items()]
     states = [states_of(teacher, tokens[:-1]) for tokens in texts]
     unused = [np.zeros(each.shape, np.int16) for each in states]

@@ -6,11 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from forerun.checkpoint import gguf_settings
-from forerun.checkpoint.gguf_writer import TensorToWrite, write_gguf
+from forerun.checkpoint.gguf_writer import write_gguf
 from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import WeightType, block_of
 from forerun.errors import ModelError
@@ -19,6 +16,8 @@ from forerun.models import eagle3
 from forerun.models.model_spec import ModelSpec
 from forerun.runner.trained_head import stamp
 from forerun.training.heads import NewEagle3, NewHead
+
+_WORTH_A_COPY = 0.75  # of the bytes of the target's output matrix
 
 
 def _stored(tensor: Tensor, wanted: WeightType) -> Tensor:
@@ -53,13 +52,12 @@ class HeadFile:
         with contextlib.suppress(ModelError):  # only llama.cpp needs it, and it cannot run such a target
             self._metadata |= gguf_export.tokenizer(target)
 
-    def write(self, path: Path, tensors: Sequence[Tensor], vocabulary: NDArray[np.int64]) -> None:
-        """An MTP head has no output matrix: its drafter trims the target's."""
-        ids, stored_as = [], WeightType.Q8_0
+    def write(self, path: Path, tensors: Sequence[Tensor]) -> None:
+        stored_as, output = WeightType.Q8_0, self._head.target.lm_head
         if isinstance(self._head, NewEagle3):
             stored_as = WeightType.Q4_0  # a step is then much cheaper, and is right nearly as often
-            tensors = [*tensors, self._head.target.lm_head.reordered(vocabulary).renamed("lm_head.weight")]
-            ids = [TensorToWrite("d2t", vocabulary.shape, WeightType.I64, lambda: vocabulary.view(np.uint8))]
+            if _stored(output, stored_as).nbytes < _WORTH_A_COPY * output.nbytes:
+                tensors = [*tensors, output.renamed("lm_head.weight")]
         stored = [_stored(tensor, stored_as) for tensor in tensors]
         written = gguf_export.to_write(stored, self._head.network.config, self._layout)
-        write_gguf(path, self._layout.architecture, self._metadata, [*written, *ids], lambda done, total: None)
+        write_gguf(path, self._layout.architecture, self._metadata, written, lambda done, total: None)

@@ -24,10 +24,10 @@ from forerun.models.model_spec import ModelSpec
 from forerun.options import ChatOptions
 from forerun.options.params import NO_DRAFT_MODEL, ModelParams
 from forerun.runner.trained_head import digest
-from forerun.system import available_memory, default_threads, format_bytes
+from forerun.system import available_memory, default_threads, format_bytes, keep_freed_memory
 from forerun.training import schedule
 from forerun.training.corpus import Corpus
-from forerun.training.heads import KINDS, NewHead
+from forerun.training.heads import KINDS, NewEagle3, NewHead
 from forerun.training.student import Student
 from forerun.training.teacher import Teacher
 from forerun.training.workspace import Workspace
@@ -42,7 +42,7 @@ class Display(NamedTuple):
 
 
 def _check_memory(head: NewHead, device: torch.device) -> None:
-    frozen = sum(math.prod(tensor.shape) for tensor in {head.target.embed_tokens, head.target.lm_head})
+    frozen = sum(math.prod(tensor.shape) for tensor in (head.target.embed_tokens, head.target.lm_head))
     needed = _BYTES_PER_WEIGHT * sum(math.prod(tensor.shape) for tensor in head.network.tensors) + 6 * frozen
     if needed > (free := free_memory(device) or available_memory()):
         has_experts = any(".experts." in tensor.name for tensor in head.network.tensors)
@@ -79,28 +79,41 @@ def train_head(
         if len(corpus):
             display.note(f"Resuming from {workspace.folder}.")
         writing = schedule.WRITING_SHARE * seconds
-        if len(corpus) < schedule.FEWEST_TEXTS or (corpus.seconds < writing and not workspace.state.exists()):
+        lacks_texts = len(corpus) < schedule.FEWEST_TEXTS or (corpus.seconds < writing and not workspace.state.exists())
+        if lacks_texts:
             room = min(disk_bytes, (corpus.size + shutil.disk_usage(workspace.folder).free) // 2)
             with (
                 closing(Teacher(target, head.taps, params, prompts)) as teacher,
-                display.progress("Writing texts") as on_progress,
+                display.progress("Writing texts") as shown,
             ):
-                schedule.write_texts(teacher, corpus, writing, room, on_progress)
+                schedule.write_texts(teacher, corpus, writing, room, shown)
         display.note(
             f"{len(corpus):,} texts, with {corpus.reply_tokens:,} tokens of replies ({format_bytes(corpus.size)})."
         )
+        learning = max(seconds - corpus.seconds, seconds - writing)
+        if isinstance(head, NewEagle3):
+            learning -= (embedding := schedule.EMBEDDING_SHARE * seconds)
+            if not workspace.embedding.exists():
+                workspace.state.unlink(missing_ok=True)  # its weights go with another embedding
+                with (
+                    closing(Teacher(target, head.taps, params, ())) as teacher,
+                    display.progress("Reading tokens") as shown,
+                ):
+                    schedule.write_embedding(teacher, head, corpus, workspace.embedding, embedding, shown)
+            schedule.read_embedding(head, workspace.embedding)
 
+        keep_freed_memory()
         advice = "Free some, or name another device, and run the same command to go on"
         with within_memory(device, advice), display.progress("Training") as on_progress:
             student = Student(head, corpus, device, seed=int(schedule.clock()))
             best = schedule.train(
                 student,
                 workspace.state,
-                max(seconds - corpus.seconds, seconds - writing),
+                learning,
                 on_progress,
                 lambda agreement: display.note(f"Agreement on held-back texts: {agreement:.1%}"),
             )
-        file.write(out, head.finished(best.values, student.sizes), student.vocabulary.cpu().numpy())
+        file.write(out, head.finished(best.values, student.sizes))
     display.note(f"Wrote {out} ({format_bytes(out.stat().st_size)}), whose agreement is {best.agreement:.1%}.")
 
 

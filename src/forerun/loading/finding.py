@@ -37,9 +37,18 @@ def _wanted_types(params: ModelParams, has_mtp: bool) -> Callable[[str], bool]:
     return is_wanted
 
 
-def download_head(model: str, path: Path, params: ModelParams, has_mtp: bool) -> None:
+def download_head(
+    model: str, path: Path, params: ModelParams, *, has_mtp: bool = False, is_needed: bool = False
+) -> None:
     is_wanted = _wanted_types(params, has_mtp)
-    fetch_head(model, path, lambda head: is_wanted(head.spec_type))
+    try:
+        fetch_head(model, path, lambda head: is_wanted(head.spec_type))
+    except ForerunError as error:
+        if is_needed:
+            raise
+        warnings.warn(
+            f"{error} The model runs without one, and `forerun pull` looks again.", ForerunWarning, stacklevel=2
+        )
 
 
 def with_found_head(target: ModelSpec, params: ModelParams, *, is_new: bool = False) -> ModelSpec:
@@ -55,12 +64,7 @@ def with_found_head(target: ModelSpec, params: ModelParams, *, is_new: bool = Fa
         return [path for head, path in heads_at_hand(checkpoint.name, checkpoint.path) if is_wanted(head.spec_type)]
 
     if (is_new or is_needed) and not candidates():
-        try:
-            download_head(checkpoint.name, checkpoint.path, params, has_mtp)
-        except ForerunError as error:
-            if is_needed:
-                raise
-            warnings.warn(f"{error} `forerun pull` tries again.", ForerunWarning, stacklevel=2)
+        download_head(checkpoint.name, checkpoint.path, params, has_mtp=has_mtp, is_needed=is_needed)
     for path in candidates():
         try:
             other = open_checkpoint(path)

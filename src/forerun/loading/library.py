@@ -83,7 +83,7 @@ def pull(model: str, params: ModelParams) -> Path:
     if params.draft_model:
         locate(params.draft_model, check_config)
     elif params.spec_draft_model is None:
-        download_head(model, path, params, has_mtp=False)
+        download_head(model, path, params)
     if params.lora and not isinstance(adapter := parse_name(params.lora), Path):
         fetch_adapter(*adapter)
     return path

@@ -6,13 +6,13 @@ the layer's own output stands in for the taps.
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.graph import concat, embed, features, logits
+from forerun.backends.graph import Rows, concat, embed, features, logits
 from forerun.backends.recorder import Recording
 from forerun.checkpoint.checkpoint import Checkpoint
 from forerun.checkpoint.gguf_layout import GgufLayout
@@ -95,13 +95,16 @@ class Eagle3(DraftHead):
 
     @functools.cached_property
     def networks(self) -> Sequence[Recording]:
+        return [self.record(self.self_attn)]
+
+    def record(self, mix: Callable[[Rows], Rows]) -> Recording:
         state = features(self.config.hidden_size)
         normed = self.hidden_norm(state)
         pair = concat(self.input_layernorm(embed(self.embed_tokens)), normed)
-        x = (normed if self.norm_before_residual else state) + self.self_attn(pair)
+        x = (normed if self.norm_before_residual else state) + mix(pair)
         x = x + self.mlp(self.post_attention_layernorm(x))
         final = self.norm(x)
-        return [Recording({"logits": logits(final, self.lm_head), "hidden": final if self.norm_output else x})]
+        return Recording({"logits": logits(final, self.lm_head), "hidden": final if self.norm_output else x})
 
 
 def is_eagle3(checkpoint: Checkpoint) -> bool:

@@ -21,7 +21,7 @@ class TrainingText(NamedTuple):
 class Corpus:
     def __init__(self, path: Path, width: int) -> None:
         """Drops a last text that was cut off."""
-        self._path, self._width = path, width
+        self._path, self.width = path, width
         self._offsets: list[int] = []
         self.size = self.reply_tokens = 0
         self.seconds = 0.0
@@ -41,11 +41,11 @@ class Corpus:
         with self._path.open("rb") as file:
             file.seek(self._offsets[index])
             rows, prompt_length, _ = _HEADER.unpack(file.read(_HEADER.size))
-            tokens, states = np.fromfile(file, np.int32, rows), np.fromfile(file, np.int16, rows * self._width)
+            tokens, states = np.fromfile(file, np.int32, rows), np.fromfile(file, np.int16, rows * self.width)
         return TrainingText(prompt_length, tokens, states.reshape(rows, -1))
 
     def bytes_of(self, rows: int) -> int:
-        return _HEADER.size + rows * (4 + 2 * self._width)
+        return _HEADER.size + rows * (4 + 2 * self.width)
 
     def add(self, text: TrainingText, seconds: float) -> None:
         header = (len(text.next_tokens), text.prompt_length, seconds)

@@ -14,14 +14,17 @@ from forerun.checkpoint.tensor import Tensor
 from forerun.errors import ArgumentError, ForerunError
 from forerun.files import replacing
 from forerun.training.corpus import Corpus
+from forerun.training.heads import NewEagle3
 from forerun.training.student import Student
 from forerun.training.teacher import Teacher
+from forerun.training.token_table import token_table
 from forerun.training.unrolled import drafting_rows
 
-WRITING_SHARE = 0.4
+WRITING_SHARE = 0.6  # a text costs some ten times as much to write as to learn from
+EMBEDDING_SHARE = 0.05  # at most, beyond the commonest tokens
 FEWEST_TEXTS = 4
 _MOST_USELESS_TEXTS = 256  # in a row
-_CHECKS, _LONGEST_BETWEEN_CHECKS = 6, 180
+_CHECKS, _LONGEST_BETWEEN_CHECKS = 4, 180
 
 clock: Callable[[], float] = time.monotonic
 
@@ -43,6 +46,28 @@ def write_texts(teacher: Teacher, corpus: Corpus, seconds: float, most_bytes: in
             raise ForerunError("This model ends its replies at once, so it writes no text to train a head on.")
     if len(corpus) < FEWEST_TEXTS:
         raise ArgumentError(f"Only {len(corpus)} training texts fit on the disk. Free some space, or raise --disk.")
+
+
+def write_embedding(
+    teacher: Teacher, head: NewEagle3, corpus: Corpus, path: Path, seconds: float, on_progress: Progress
+) -> None:
+    started, embedding = clock(), head.target.embed_tokens
+
+    def is_late(done: int) -> bool:
+        on_progress(done, embedding.shape[0])
+        return clock() - started > seconds
+
+    order = corpus.tokens_by_frequency(embedding.shape[0])
+    table = token_table(embedding, head.copying.code_width, order, teacher.token_states, is_late)
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.save(file, table.astype(np.float16))
+
+
+def read_embedding(head: NewEagle3, path: Path) -> None:
+    try:
+        head.embedding.values = np.load(path).reshape(head.target.embed_tokens.shape).astype(np.float32)
+    except (ValueError, EOFError):
+        raise ArgumentError(f"{path} is damaged. Delete it, and training starts again on the same texts.") from None
 
 
 @dataclass

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.graph import concat
-from forerun.checkpoint.types import WeightType, encode
+from forerun.checkpoint.types import Floats, WeightType, encode
 from forerun.engine.builder import TokenizedPrompt
 from forerun.engine.engine import MAX_RUNNING
 from forerun.engine.generation import Generation
@@ -17,6 +17,7 @@ from forerun.models.decoder import Activations, Decoder
 from forerun.models.model_spec import ModelSpec
 from forerun.options import CallOptions
 from forerun.options.params import ModelParams
+from forerun.runner.runner import Chunk
 from forerun.speculation.chain import Chain
 from forerun.speculation.protocol import Drafter, DraftRequest, Verification
 from forerun.training.corpus import TrainingText
@@ -25,6 +26,7 @@ from forerun.training.prompts import Prompts
 _SAMPLING: CallOptions = {"top_k": 40, "max_tokens": 192, "spec_type": "none"}
 _TEMPERATURES = (0.0, 0.5, 0.8)
 _LONGEST_PROMPT = 1024
+_BEFORE_A_TOKEN = "Some words:"
 _UNDER_WAY = 16  # tokens
 
 
@@ -68,6 +70,28 @@ class Teacher:
     def close(self) -> None:
         self._runtime.close()
         del self._runtime  # training needs its memory
+
+    def token_states(self, tokens: NDArray[np.int64]) -> Floats:
+        """Of each token after one short text: as it enters the middle tap, and at the end."""
+        return self._runtime.engine.call(lambda: self._token_states(tokens.tolist()))
+
+    def _token_states(self, tokens: list[int]) -> Floats:
+        model, lead = self._runtime.engine.model, self._runtime.tokenizer.encode(_BEFORE_A_TOKEN) or [0]
+        runner, width = model.backbone, model.config.hidden_size
+        caches = [cache for _ in range(2 * MAX_RUNNING) if (cache := runner.new_cache()).reserve(len(lead) + 1)]
+        runner.forward([Chunk(cache, lead, {}) for cache in caches])
+        states = []
+        for start in range(0, len(tokens), len(caches)):
+            for cache in caches:
+                cache.keep(len(lead))
+                cache.reserve(len(lead) + 1)
+            chunks = [
+                Chunk(cache, [token], {"states": 1}, 1) for cache, token in zip(caches, tokens[start:], strict=False)
+            ]
+            states += [rows["states"].reshape(-1, width)[[1, -1]].ravel() for rows in runner.forward(chunks)]
+        for cache in caches:
+            cache.keep(0)
+        return np.stack(states)
 
     def write(self, seed: int, is_enough: Callable[[int], bool]) -> Iterator[TrainingText]:
         """`is_enough` is told how many replies are well under way. Those that are unfinished at the end come too."""

@@ -17,7 +17,7 @@ from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import Floats
 from forerun.training.corpus import TrainingText
 
-STEPS = 3
+STEPS = 2  # auto seldom buys a third, and a head that can go on once can go on again
 
 
 def drafting_rows(text: TrainingText) -> int:

@@ -18,6 +18,7 @@ class Workspace:
     def __init__(self, out: Path) -> None:
         self.folder = out.with_name(f"{out.name}.work")
         self.texts, self.state = self.folder / "texts.bin", self.folder / "state.npz"
+        self.embedding = self.folder / "embedding.npy"
         self._identity, self._lock = self.folder / "run.json", self.folder / "lock"
 
     @contextlib.contextmanager
@@ -34,7 +35,7 @@ class Workspace:
                 if re.fullmatch(PARTIAL_NAME, path.name):
                     path.unlink()
             yield
-            for path in (self.state, self.texts, self._identity):
+            for path in (self.state, self.embedding, self.texts, self._identity):
                 path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self._lock.unlink(missing_ok=True)
