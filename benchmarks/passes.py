@@ -21,6 +21,7 @@ from roofline import Shape, binding
 
 from forerun import LLM, ForerunError
 from forerun.jobs.describe import describe
+from forerun.options.params import ModelParams
 from forerun.speculation.draft_mtp import DraftMtp
 from forerun.speculation.protocol import DraftRequest
 
@@ -115,7 +116,7 @@ def prefill(track: Track, model: Path) -> Iterator[Row]:
 def draft_step_cost(model: Path, threads: int) -> float:
     """A step of the MTP head over a plain step. The prompt's tokens are scattered, which is the dearest case."""
     llm, draft, seconds = LLM(model, threads=threads), DraftMtp.draft, []
-    prompt = random.sample(range(describe(model, None, "f16", None)["vocab_size"]), PREFILLED)
+    prompt = random.sample(range(describe(model, ModelParams())["vocab_size"]), PREFILLED)
 
     def timed(drafter: DraftMtp, requests: Sequence[DraftRequest]) -> list[list[int]]:
         started, drafts = time.perf_counter(), draft(drafter, requests)
@@ -154,7 +155,7 @@ def main() -> None:
     )
     arguments = options.parse_args()
     try:
-        facts = {model: describe(model, None, "f16", PREFILLED + DECODED) for model in arguments.models}
+        facts = {model: describe(model, ModelParams(ctx_size=PREFILLED + DECODED)) for model in arguments.models}
     except ForerunError as error:
         sys.exit(str(error))
 

@@ -15,6 +15,7 @@ from forerun.loading import loader
 from forerun.models import layers
 from forerun.models.families import FAMILIES
 from forerun.models.model_spec import ModelSpec
+from forerun.options.params import ModelParams
 from forerun.runner.kv_sizes import page_bytes_by_window
 from forerun.runner.memory import MemoryPlan, plan_memory
 from support.caching import OPTIONS, ids, timings, warm_and_cold
@@ -101,7 +102,7 @@ def test_the_plan_and_inspect_count_a_windowed_group_by_its_window(toy):
     spec = ModelSpec.open(model, None)
     page = page_bytes_by_window(spec, "f16")[0]
     expected = (2048 + TIGHT[20] + TIGHT[70]) * page
-    assert describe(model, None, "f16", 1 << 17)["kv_bytes"] == expected
+    assert describe(model, ModelParams(ctx_size=1 << 17))["kv_bytes"] == expected
     planned = plan_memory([spec], "f16", None, (128 << 20) + spec.weight_bytes + int(1.26 * expected))
     assert planned.ctx_size == 1 << 17
     assert TIGHT[70] <= planned.window_pages[70] < 2 * TIGHT[70]

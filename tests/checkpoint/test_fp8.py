@@ -9,6 +9,7 @@ import torch
 from forerun import LLM, ModelError, _native
 from forerun.jobs.convert import convert
 from forerun.jobs.describe import describe
+from forerun.options.params import ModelParams
 from support.heads import edit_tensors
 from support.tiny import edit_json, random_ids, reference_logits
 
@@ -71,7 +72,7 @@ def test_every_byte_has_its_value(editable, monkeypatch, isa):
 
 def test_weights_stay_near_8_bits_and_can_be_quantised_or_converted(editable, tmp_path):
     expanded = quantised(folder := editable("deepseek_v3"), (128, 128))
-    assert "FP8" in describe(folder, None, "f16", None)["tensor_types"]
+    assert "FP8" in describe(folder, ModelParams())["tensor_types"]
     np.testing.assert_array_equal(LLM(folder, quant="q4_0").logits(IDS), LLM(expanded, quant="q4_0").logits(IDS))
     convert(folder, tmp_path / "model.gguf")
     expected = LLM(folder).logits(IDS)

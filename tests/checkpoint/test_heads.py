@@ -128,7 +128,8 @@ def test_a_gguf_head_that_was_stripped_can_come_from_its_own_file(tiny_gguf, tmp
     source = tiny_gguf("qwen3_5", head_layers=1)
     backbone = rewrite(source, tmp_path / "model.gguf", edit=without(r"blk\.3\."))
     head = rewrite(source, tmp_path / "mtp-model.gguf", edit=without(r"blk\.[012]\."))
-    assert "declares an MTP head" in logits(backbone)[1]
+    assert "declares an MTP head" in logits(backbone, spec_draft_model="none")[1]
+    assert_same(logits(backbone), logits(source))
     assert_same(logits(backbone, spec_draft_model=head), logits(source))
     assert_same(logits(backbone, use_mtp=True), logits(source))
     assert_same(logits(backbone, spec_draft_model=source, use_mtp=True), logits(source))

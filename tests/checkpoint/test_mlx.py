@@ -13,6 +13,7 @@ from forerun.backends.ops import Segment
 from forerun.jobs.convert import convert
 from forerun.jobs.describe import describe
 from forerun.models.opening import open_checkpoint
+from forerun.options.params import ModelParams
 from support.networks import network_of, rounded_to_int8
 from support.tiny import edit_json, random_ids
 
@@ -102,7 +103,7 @@ def test_4_bit_weights_stay_about_4_bits(editable, tmp_path):
     folder = mlx_folder(editable("qwen3_5", intermediate_size=1024), tmp_path / "mlx", quantize=True, q_bits=4)
     matrices = [t for t in open_checkpoint(folder).tensors.values() if t.type.name == "MLX4"]
     assert 8 * sum(t.nbytes for t in matrices) == 4.5 * sum(math.prod(t.shape) for t in matrices)
-    assert describe(folder, None, "f16", None)["weight_bytes"] < 1.02 * (folder / "model.safetensors").stat().st_size
+    assert describe(folder, ModelParams())["weight_bytes"] < 1.02 * (folder / "model.safetensors").stat().st_size
 
 
 @pytest.mark.parametrize("key", ["language_model.mtp.layers.0.mlp.up_proj", "mtp.layers.0.mlp.up_proj"])

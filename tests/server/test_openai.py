@@ -169,7 +169,7 @@ def test_a_template_that_loops_fails_its_own_request_and_none_can_be_sent(editab
 
 def test_show_drafts_parts_a_stream_into_runs(client):
     options = {"model": "any", "prompt": "q" * 9, "max_tokens": 40, "logit_bias": {"80": 99}, "stream": True}
-    chunks = list(client.completions.create(**options, extra_body={"show_drafts": True}))
+    chunks = list(client.completions.create(**options, extra_body={"show_drafts": True, "spec_type": "ngram-cache"}))
     runs = [chunk.choices[0].run for chunk in chunks]
     assert [chunk.choices[0].text for chunk in chunks] == ["q" * run["tokens"] for run in runs]
     assert sum(run["tokens"] for run in runs) == 40

@@ -39,6 +39,7 @@ def heads_of(llm):
         ("Qwen3-4B-Q4_K_M.gguf", "dflash-Qwen3-40B.gguf", False),
         ("Qwen3.5-4B-Q4_K_M.gguf", "eagle3-Qwen3-4B.gguf", False),
         ("Qwen3.5-4B-Q4_K_M.gguf", "Qwen3.5-4B-MTP-Q8_0.gguf", False),
+        ("Qwen3-4B-Q4_K_M.gguf", "eagle3-Qwen3-4B-Instruct-2507.gguf", False),
         ("open-7B.gguf", "openassistant-7B.gguf", False),
     ],
 )
@@ -49,7 +50,17 @@ def test_names(model, name, is_its_head):
 def test_the_best_head_is_the_one_most_like_the_model():
     files = ["eagle3-m-9B-Q5_0.gguf", "dspark-m.gguf", "mtp-m-9B-BF16.gguf", "mtp-m-9B-Q4_0.gguf", "mtp-m-9B-Q8_0.gguf"]
     assert [heads_for(f"m-9B-{tag}.gguf", files)[0].name for tag in ("Q5_0", "Q4_0")] == [files[4], files[3]]
-    assert gguf_models([*files, "dflash2-m.gguf", "gemma-4-assistant-F16.gguf", "m.gguf"]) == ["m.gguf"]
+    assert gguf_models(
+        [
+            *files,
+            "dflash2-m.gguf",
+            "dflash_m.gguf",
+            "eagle3.gguf",
+            "assistant-m.gguf",
+            "gemma-4-assistant-F16.gguf",
+            "m.gguf",
+        ]
+    ) == ["m.gguf"]
 
 
 @pytest.mark.parametrize("name", ["dspark-tiny-1b.gguf", "Tiny-1B-DSpark", "dspark/Tiny-1B-F32-head.gguf"])
@@ -84,6 +95,11 @@ def test_options_choose_among_heads(model, tiny, tmp_path):
         ({"spec_draft_model": tiny()}, ["draft-simple"]),
     ]:
         assert heads_of(LLM(model, **options)) == expected
+
+
+def test_a_block_head_is_known_by_its_tensors(model, tmp_path):
+    BlockHead("dflash2").save(tmp_path / "Tiny-1B-DFlash-b16.gguf")
+    assert heads_of(LLM(model, spec_type="dflash2")) == ["draft-dflash2"]
 
 
 def test_heads_that_do_not_match_are_passed_over(model, tmp_path):

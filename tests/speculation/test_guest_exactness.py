@@ -1,8 +1,11 @@
 """Assistants and block heads work in the target's own pages, and must leave no trace in its replies."""
 
+from dataclasses import replace
+
 import pytest
 
 from forerun import LLM
+from forerun.loading import loader
 from support.assistants import Assistant
 from support.block_heads import BlockHead
 from support.drafting import FEW_TOKENS, record_draft_steps
@@ -56,6 +59,17 @@ def test_drafts_are_the_same_from_a_cache_in_memory_or_on_disk(pair, tmp_path, m
                 steps.clear()
     assert [is_warm for is_warm, _ in runs] == [False, True, True, True]
     assert all(drafts == runs[0][1] != {} for _, drafts in runs)
+
+
+@pytest.mark.parametrize("spare", [0, 1, 2])
+def test_a_batch_can_use_up_the_pages(pair, monkeypatch, spare):
+    kind, model, head = pair
+    plan = loader.plan_memory
+    monkeypatch.setattr(loader, "plan_memory", lambda *given: replace(plan(*given), pages=6 + spare))
+    llm = LLM(model, spec_type=kind, spec_draft_model=head, ctx_size=128)
+    prompts, options = [random_ids(60, seed) for seed in range(6)], {"max_tokens": 30, "ignore_eos": True}
+    drafted, plain = (llm.generate_batch(prompts, spec_type=each, **options) for each in (kind, "none"))
+    assert list(map(outcome, drafted)) == list(map(outcome, plain))
 
 
 def test_a_reply_can_fill_the_context(pair):

@@ -81,7 +81,7 @@ def test_a_hybrid_model_can_draft_for_another_and_loses_nothing_when_rejected(ti
     assert fed.count(0) == 1
 
 
-def test_a_trimmed_vocabulary_has_the_special_tokens_the_texts_and_the_targets_best(tiny, monkeypatch):
+def test_a_trimmed_vocabulary_has_the_special_tokens_and_the_texts(tiny, monkeypatch):
     llm, rows, sample = LLM(tiny("qwen3_5", 1, vocab_size=4000), use_mtp=True), [], Sampler.sample
     prompt = [1, 2, 3000, 3]
     monkeypatch.setattr(Sampler, "draw", lambda *_: None)
@@ -91,7 +91,7 @@ def test_a_trimmed_vocabulary_has_the_special_tokens_the_texts_and_the_targets_b
     llm.generate(prompt, max_tokens=3, logit_bias={7: 99})
     whole, trimmed = rows[1], rows[5]
     scored = np.isfinite(trimmed)
-    assert scored[[3000, rows[4].argmax(), *llm.tokenize("<|im_end|>")]].all()
+    assert scored[[3000, 7, *llm.tokenize("<|im_end|>")]].all()
     assert scored.sum() == 320
     np.testing.assert_array_equal(trimmed[scored], whole[scored])
 

@@ -4,6 +4,7 @@ import pytest
 
 from forerun import LLM, ArgumentError, Drafter, ForerunWarning
 from forerun.options.parsers import SPEC_TYPES
+from support.block_heads import BlockHead
 from support.drafting import FEW_TOKENS, SHORT_NGRAMS
 from support.eagle3 import Head
 from support.tiny import outcome, random_ids
@@ -28,6 +29,8 @@ def test_the_reply_is_that_of_plain_decoding(tiny, tmp_path, spec_type, variant,
     draft_model = None
     if "eagle3" in spec_type:
         draft_model = Head().save(tmp_path / "head", "speculators")
+    elif spec_type.startswith(("draft-dflash", "draft-dspark")):
+        draft_model = BlockHead(spec_type.removeprefix("draft-"), vocabulary=(1, 40, 50, 60)).save(tmp_path / "head")
     elif spec_type == "auto" or "draft-simple" in spec_type:
         draft_model = tiny(variant, seed=1)
     spec_type, options = spec_type.removeprefix("eagle3 and "), {"max_tokens": 150, **FEW_TOKENS, **sampling}

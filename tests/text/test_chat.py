@@ -74,7 +74,7 @@ def test_a_failing_template_gives_its_reason(tiny, source, error, message):
         template_of(tiny(), source).encode(MESSAGES)
 
 
-@pytest.mark.parametrize("messages", ["hi", [], ["hi"], [{"content": "hi"}], [{"role": "user", "content": 3}]])
+@pytest.mark.parametrize("messages", [3, [], ["hi"], [{"content": "hi"}], [{"role": "user", "content": 3}]])
 def test_malformed_messages_are_refused(llm, messages):
     with pytest.raises(ArgumentError, match="messages"):
         llm.chat(messages)

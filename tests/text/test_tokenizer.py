@@ -115,7 +115,7 @@ def test_a_bos_in_the_text_is_not_doubled(tiny):
     [
         ({"tokenizer.ggml.pre": "novel"}, "rule 'novel'"),
         ({"tokenizer.ggml.pre": None}, "too old"),
-        ({"tokenizer.ggml.model": "bert"}, "kind 'bert'"),
+        ({"tokenizer.ggml.model": "rwkv"}, "kind 'rwkv'"),
         ({"tokenizer.ggml.merges": ["no suchtoken"]}, "damaged tokenizer"),
         ({"tokenizer.ggml.token_type": [1, 1]}, "damaged tokenizer"),
     ],

@@ -15,6 +15,7 @@ from forerun.training.corpus import TrainingText
 from forerun.training.heads import KINDS, Sample
 from forerun.training.parameters import Parameters
 from forerun.training.teacher import Teacher
+from forerun.training.token_table import token_table
 from forerun.training.unrolled import STEPS, Batch, Unrolled
 from support.drafting import record_draft_steps
 from support.tiny import VOCAB_SIZE, make_checkpoint, random_ids
@@ -66,7 +67,7 @@ def test_every_step_has_the_logits_that_the_written_file_drafts_with(tiny, tmp_p
 
 
 def test_the_recorded_states_are_those_of_the_recorded_tokens_even_after_preemption(tiny):
-    teacher = Teacher(ModelSpec.open(tiny(), None), [0, 1], ModelParams(ctx_size=256))
+    teacher = Teacher(ModelSpec.open(tiny(), None), [0, 1], ModelParams(ctx_size=256), ())
     held = teacher._runtime.engine.new_cache()
     held.reserve(held.reach(1 << 30) - 1024)  # leaves room for a few of the texts at a time
     texts = list(itertools.islice(teacher.write(0, lambda under_way: False), 8))
@@ -86,9 +87,12 @@ def test_a_new_eagle3_head_already_goes_on_with_a_repeated_passage(tmp_path):
     head = KINDS["eagle3"](target)
     weights, sizes = Parameters(head.network.tensors, CPU), torch.ones(4 * 256)
     embeddings, outputs = weights[target.embed_tokens], weights[target.lm_head]
-    states = torch.nn.functional.pad(embeddings / embeddings.std(), (0, 3 * 256))
-    outputs = outputs / outputs.std() / 8
-    head.initialise(weights, sizes, Sample(states, embeddings, embeddings, outputs))
+    noise = np.random.default_rng(0).standard_normal((VOCAB_SIZE, 512), np.float32)
+    head.embedding.values = token_table(target.embed_tokens, 64, np.arange(VOCAB_SIZE), noise.__getitem__, bool)
+    states = torch.cat([embeddings / embeddings.std(), torch.from_numpy(noise), torch.zeros(VOCAB_SIZE, 256)], 1)
+    sample = Sample(states, torch.arange(VOCAB_SIZE), torch.arange(VOCAB_SIZE))
+    head.initialise(weights, sizes, sample)
+    head.meet_context(weights, sizes, sample, residual_size=3)
 
     tokens = np.tile(np.random.default_rng(0).permutation(VOCAB_SIZE)[:50], 2)
     batch = Batch([TrainingText(51, tokens[1:], np.zeros((99, 1), np.int16))], CPU)

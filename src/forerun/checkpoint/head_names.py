@@ -20,6 +20,7 @@ _MARKS = {
 _FIRST = re.compile(rf"(?P<mark>{'|'.join(_MARKS)})(?:[-_.](?P<model>.*))?")
 # A whole model that has an MTP head often says so in the middle of its name.
 _LATER = re.compile(rf"(?P<model>.+?)[-_.](?P<mark>{'|'.join(_MARKS).replace('mtp|', '')})(?:[-_.].*)?")
+_OF_THE_HEAD = re.compile(rf"(b|block)\d+|head|draft|{'|'.join(_MARKS)}")
 
 
 class HeadName(NamedTuple):
@@ -43,7 +44,14 @@ def without_quantisation(name: str) -> str:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", without_quantisation(name).lower())
+    words = re.findall(r"[^\W_]+", without_quantisation(name).lower())
+    return [word for word in words if not _OF_THE_HEAD.fullmatch(word)]
+
+
+def is_head_name(name: str) -> bool:
+    """Other families have fine-tunes whose names end in "assistant"."""
+    head = _parse(name)
+    return head is not None and (head.mark != "assistant" or bool(re.search(r"gemma|(^|/)assistant", name.lower())))
 
 
 def _parse(name: str) -> HeadName | None:
@@ -58,8 +66,10 @@ def heads_for(model: str, names: Iterable[str], *, nameless: bool = True) -> lis
     words = _words(model)
 
     def is_for_model(head: HeadName) -> bool:
-        shared = min(len(words), len(head.model))
-        return words[:shared] == head.model[:shared] and (nameless or shared > 0)
+        """A head with more words than the model is for a fine-tune of it."""
+        if not (words and head.model):
+            return nameless
+        return words[: len(head.model)] == head.model
 
     def rank(head: HeadName) -> tuple[bool, int, int, bool, str]:
         own = _stem(head.name).lower().removeprefix(f"{head.mark}-")

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 from forerun.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_as_model, read_json
 from forerun.checkpoint.folder import read_config
 from forerun.checkpoint.gguf_file import part_names
-from forerun.checkpoint.head_names import QUANTISATION
+from forerun.checkpoint.head_names import QUANTISATION, is_head_name
 from forerun.checkpoint.pipeline import MODULES_FILE, SETTINGS_FILES, read_modules
 from forerun.checkpoint.rotation import MANIFEST_NAME
 from forerun.checkpoint.safetensors_file import INDEX_NAME, JOINT_HEAD_FILES, head_file_name, shard_names
@@ -25,7 +25,6 @@ ConfigCheck: TypeAlias = Callable[[dict[str, Any], str], None]  # takes a config
 _DEFAULT_TAG = "Q4_K_M"
 _DRAFTERS = "(dflash2?|eagle3|dspark)"
 _NO_MODEL = re.compile(rf"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$|(^|/)(mtp|{_DRAFTERS})[-/]", re.IGNORECASE)
-_NAMES_A_DRAFTER = re.compile(rf"[-_.]{_DRAFTERS}[-_.]|gemma.*[-_./]assistant[-_.]|^assistant/", re.IGNORECASE)
 _TAG_START = r"(^|[-./]|(?<!q\d)(?<!_k)_)"  # not in the middle of Q4_K_M
 # By name, since the hub client's HTTP library depends on its version.
 _OFFLINE_ERRORS = {"OfflineModeIsEnabled", "ConnectError", "ConnectTimeout", "ConnectionError"}
@@ -62,7 +61,7 @@ def gguf_models(files: list[str]) -> list[str]:
     """The first part of each, without the vision, draft and calibration files that sit beside models."""
     models = [name for name in files if name.endswith(".gguf") and not _NO_MODEL.search(name)]
     # A drafter's own repository has nothing else.
-    models = [name for name in models if not _NAMES_A_DRAFTER.search(name)] or models
+    models = [name for name in models if not is_head_name(name)] or models
     return sorted({part_names(name)[0] for name in models}, key=lambda name: (len(name), name))
 
 

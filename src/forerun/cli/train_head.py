@@ -57,7 +57,6 @@ def train_head(
         raise ArgumentError(f"--minutes must be a positive number, not {minutes:g}.")
     params = params_of(model, options)
     prompts = [prompt.text for prompt in read_prompts(file, encoding)] if file else []
-    advice = f"Use it with: --draft-model {out}" if out else "Runs of the model will find it."
     import_torch("train-head")
     if out is None:
         out = new_head_path(model, open_checkpoint(model).path, kind)
@@ -72,7 +71,8 @@ def train_head(
     except (KeyboardInterrupt, SystemExit):
         note("Interrupted. Run the same command to go on.")
         raise
-    print(advice, flush=True)
+    is_found = job.is_found(model, out, params)
+    print("Runs of the model will find it." if is_found else f"Use it with: --draft-model {out}", flush=True)
     try:
         worth = job.measure_head(model, out, kind, params, display)
     except (KeyboardInterrupt, SystemExit, ForerunError):

@@ -19,6 +19,7 @@ from forerun.jobs.head_export import HeadFile
 from forerun.jobs.prompts import BUILT_IN
 from forerun.loading.loader import load
 from forerun.loading.runtime import Runtime
+from forerun.loading.specs import open_models
 from forerun.models.clef import ClefHead
 from forerun.models.model_spec import ModelSpec
 from forerun.options import ChatOptions
@@ -115,6 +116,12 @@ def train_head(
             )
         file.write(out, head.finished(best.values, student.sizes))
     display.note(f"Wrote {out} ({format_bytes(out.stat().st_size)}), whose agreement is {best.agreement:.1%}.")
+
+
+def is_found(model: str, head: Path, params: ModelParams) -> bool:
+    """Another head may come first."""
+    found = None if params.spec_draft_model else open_models(model, params)[0].found
+    return found is not None and found.path.samefile(head)
 
 
 class Worth(NamedTuple):

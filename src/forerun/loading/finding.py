@@ -61,7 +61,9 @@ def with_found_head(target: ModelSpec, params: ModelParams, *, is_new: bool = Fa
         return target
 
     def candidates() -> list[Path]:
-        return [path for head, path in heads_at_hand(checkpoint.name, checkpoint.path) if is_wanted(head.spec_type)]
+        heads = heads_at_hand(checkpoint.name, checkpoint.path)
+        # Any block head may be named for DFlash.
+        return [path for head, path in heads if is_wanted(head.spec_type) or head.mark == "dflash"]
 
     if (is_new or is_needed) and not candidates():
         download_head(checkpoint.name, checkpoint.path, params, has_mtp=has_mtp, is_needed=is_needed)

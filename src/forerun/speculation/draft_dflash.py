@@ -55,7 +55,7 @@ class DraftDflash(ModelDrafter):
             if cache := each.request.cache:
                 drafts = min(each.depth + each.block, each.request.limit, self.block_size)
                 rows = min(cache.reach(cache.length + idle + drafts), cache.barrier) - cache.length
-                if rows - idle > each.depth:
+                if rows - idle > each.depth and cache.reserve(cache.length + rows):
                     tokens = [each.request.tokens[-1], *[self._head.config.mask_token_id] * (rows - 1)]
                     wanted = dict.fromkeys(("logits", "hidden"), rows - idle)
                     chunks[each] = Chunk(cache, tokens, wanted, shortlist=self.shortlist(each))
