@@ -58,8 +58,8 @@ class GuidedSampler(Sampler):
     def draw(self, logits: Floats, tokens: "array[int]", draft: Sequence[int]) -> None:
         return None  # a row's mask follows from the tokens before it
 
-    def chances(self, logits: Floats, tokens: "array[int]", drawn: int) -> list[tuple[int, float]]:
-        return super().chances(self._masked(logits, tokens), tokens, drawn)
+    def sureness(self, logits: Floats, tokens: "array[int]", drawn: int) -> float:
+        return super().sureness(self._masked(logits, tokens), tokens, drawn)
 
     def permitted(self, tokens: "array[int]", draft: Sequence[int]) -> int:
         return self._whole.matcher.validate_tokens(list(draft)) if draft and self._whole.follow(tokens) else 0

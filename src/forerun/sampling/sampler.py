@@ -13,7 +13,6 @@ from forerun.options.params import SamplingParams
 
 _COLDEST = 1e-6  # below this the scaled logits overflow, and the draw is the argmax anyway
 _RIVALS = 10
-_OFFERED = 3
 
 # One sequence's rows of a pass, as _native.sample_all takes them.
 Draw: TypeAlias = tuple[_native.Sampler, Floats, "array[int]", int, Sequence[int]]
@@ -55,20 +54,15 @@ class Sampler:
         """For sampling these rows with those of other sequences. None if they must be sampled one by one."""
         return self._native, logits, tokens, self._prompt_length, draft
 
-    def chances(self, logits: Floats, tokens: "array[int]", drawn: int) -> list[tuple[int, float]]:
-        """The draw and its runners-up once the noise is in, each with its rough chance under logits near these."""
+    def sureness(self, logits: Floats, tokens: "array[int]", drawn: int) -> float:
+        """Roughly, the chance that logits near these give the same draw: its lead once the noise is in."""
         weights, index = dict(likeliest(logits, _RIVALS)), len(tokens) - self._prompt_length
         if self._temperature:
             for token in weights:  # times exp(temperature * Gumbel noise)
                 weights[token] *= (-math.log(_native.uniform_noise(self._seed, index, token))) ** -min(
                     self._temperature, 2
                 )
-        if drawn not in weights:
-            return [(drawn, 0.5)]
-        total = sum(weights.values())
-        # One that leads the draw has lost to a penalty or a grammar.
-        rivals = sorted((token for token in weights if weights[token] < weights[drawn]), key=weights.__getitem__)
-        return [(token, weights[token] / total) for token in (drawn, *rivals[:-_OFFERED:-1])]
+        return weights[drawn] / sum(weights.values()) if drawn in weights else 0.5
 
     def permitted(self, tokens: "array[int]", draft: Sequence[int]) -> int:
         """How many of the drafted tokens a grammar lets follow."""

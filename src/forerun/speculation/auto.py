@@ -237,7 +237,8 @@ class Auto(Drafter):
             proposal = proposals[plan]
             token = plan.draw(logits)
             if logits is not None and token is not None:
-                guesses = {**proposal.guesses, "model": plan.request.sampler.chances(logits, plan.text, token)}
+                sureness = plan.request.sampler.sureness(logits, plan.text, token)
+                guesses = {**proposal.guesses, "model": [(token, sureness)]}
                 if plan.confidence is not None:
                     guesses["confidence"] = [(token, plan.confidence)]
                 best = self._best(plan, guesses, model)
