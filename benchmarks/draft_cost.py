@@ -42,12 +42,13 @@ def qwen3_dspark() -> BlockHead:
     return BlockHead("dspark", (1, 9, 17, 25, 33), block_size=7, rank=256, sizes=sizes)
 
 
-# The target's shape, the type, the head, and its bits. llama.cpp has no use for clusters, but loads them.
+# The target's shape, the type, the head, and its bits.
 HEADS: dict[str, tuple[str, str, Any, str]] = {
     "e2b-assistant": ("gemma-4-e2b", "draft-mtp", lambda: e2b_assistant(2048), "Q8_0"),
     "e2b-assistant-unclustered": ("gemma-4-e2b", "draft-mtp", lambda: e2b_assistant(0), "Q8_0"),
     "qwen3-4b-dspark": ("qwen3-4b", "draft-dspark", qwen3_dspark, "Q4_K_M"),
 }
+PEERS_HEADS = {"e2b-assistant": "e2b-assistant-unclustered"}  # llama.cpp's converter drops the clusters
 
 
 def files_of(name: str, folder: Path, quantize: Path) -> tuple[Path, Path]:
@@ -118,24 +119,15 @@ def main() -> None:
     options.add_argument("--head", choices=HEADS, action="append", help="only these")
     options.add_argument("--rounds", type=int, default=3)
     arguments = options.parse_args()
+    quantize, program = (peer_program(arguments.peer, name) for name in ("llama-quantize", "llama-server"))
     print(machine(arguments.threads))
     table_head("Head", "Three drafts, ms", "Of a plain pass", "Of llama.cpp's", "A pass of 4 rows, in plain passes")
     for name in arguments.head or HEADS:
         kind, log = HEADS[name][1], arguments.folder / "server.log"
-        model, head = files_of(name, arguments.folder, peer_program(arguments.peer, "llama-quantize"))
+        model, head = files_of(name, arguments.folder, quantize)
+        _, peers_head = files_of(PEERS_HEADS.get(name, name), arguments.folder, quantize)
         ours, turns = Ours(model, head, kind, arguments.threads), []
-        command = [
-            peer_program(arguments.peer, "llama-server"),
-            "--offline",
-            "-m",
-            model,
-            "-md",
-            head,
-            "-c",
-            1024,
-            "-np",
-            1,
-        ]
+        command = [program, "--offline", "-m", model, "-md", peers_head, "-c", 1024, "-np", 1]
         command += ["--spec-type", kind, "--spec-draft-n-max", DRAFTS, "--spec-draft-p-min", 0, "-t", arguments.threads]
         with server([*command, "-fa", "on", "-lv", 4, "--log-file", log]) as peer, log.open() as lines:
             for _ in range(arguments.rounds):
