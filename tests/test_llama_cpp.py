@@ -38,6 +38,14 @@ def test_llama_cpp_runs_what_we_convert(llama_cpp, tiny_gguf, tmp_path, variant)
     assert ours == pytest.approx(peer_perplexity(llama_cpp, model, tmp_path / "text", 128, 3, *flags), rel=1e-4)
 
 
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if not name.endswith("-odd")])
+def test_we_run_what_llama_quantize_rewrites(llama_cpp, tiny_gguf, tmp_path, variant):
+    """It drops outer axes of one."""
+    model = tiny_gguf(variant, head_layers=int(variant in HEADED))
+    llama_cpp("llama-quantize", model, copy := tmp_path / "copy.gguf", "COPY")
+    np.testing.assert_array_equal(LLM(copy).logits(random_ids(9)), LLM(model).logits(random_ids(9)))
+
+
 @pytest.mark.parametrize("variant", ["llama", "llama3", "qwen3"])
 def test_llama_cpp_gives_our_token_ids(llama_cpp, tiny_gguf, variant):
     text = "<|im_start|>".join(AWKWARD_TEXTS).replace("\u0301", "") + "<think>."

@@ -49,6 +49,20 @@ def test_llama_server_reranks_with_our_file(llama_cpp, reranker, tmp_path):
         assert 1 / (1 + np.exp(-their["relevance_score"])) == pytest.approx(our.relevance_score, abs=2e-3)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_we_embed_with_what_llama_quantize_rewrites(llama_cpp, embedder, family, tmp_path):
+    """It drops outer axes of one, and XLM-RoBERTa has one token type."""
+    convert(embedder(family, "mean"), model := tmp_path / "model.gguf")
+    llama_cpp("llama-quantize", model, copy := tmp_path / "copy.gguf", "COPY")
+    np.testing.assert_array_equal(LLM(copy).embed(TEXTS), LLM(model).embed(TEXTS))
+
+
+def test_we_rerank_with_what_llama_quantize_rewrites(llama_cpp, reranker, tmp_path):
+    convert(reranker("xlm-roberta"), model := tmp_path / "model.gguf")
+    llama_cpp("llama-quantize", model, copy := tmp_path / "copy.gguf", "COPY")
+    assert LLM(copy).rerank("the fox", TEXTS) == LLM(model).rerank("the fox", TEXTS)
+
+
 def test_its_converters_file_of_a_real_model(source, downloaded, tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     command = [sys.executable, source / "convert_hf_to_gguf.py", downloaded(name), "--outtype", "f32"]

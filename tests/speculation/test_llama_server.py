@@ -113,7 +113,8 @@ def with_a_lively_choice_of_three(folder, head):
 def test_a_block_head_counts_alike(llama_cpp, editable, tmp_path, head, p_min):
     folder = with_a_lively_choice_of_three(editable("qwen3", num_hidden_layers=3, tie_word_embeddings=False), head)
     convert(folder, target := tmp_path / "model.gguf")
-    path = head.save(tmp_path / "head.gguf", target)
+    # Published files have been through llama-quantize, which drops outer axes of one.
+    llama_cpp("llama-quantize", head.save(tmp_path / "saved.gguf", target), path := tmp_path / "head.gguf", "COPY")
     options = {"spec_type": f"draft-{head.kind}", "spec_draft_model": path, "spec_n_max": 4, "spec_p_min": p_min}
     check_counts(target, {}, **options)
 

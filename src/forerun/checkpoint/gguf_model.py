@@ -23,7 +23,8 @@ from forerun.errors import ModelError
 # The vision and audio towers, which some converters keep in the file.
 _NOT_TEXT = ("v.", "a.", "mm.", "model.vision_tower.")
 _MOST_DIVISOR_BYTES = 1 << 16  # far more than any head has pairs
-_ONE_ROW = (".ffn_gate_inp_shexp.weight", "decision.scorer_out.weight")  # matrices that are stored as vectors
+# Matrices that may be stored as vectors: llama-quantize drops outer axes of one.
+_ONE_ROW = (".ffn_gate_inp_shexp.weight", "decision.scorer_out.weight", "conf_proj.weight", "token_types.weight")
 
 
 def _qkv_parts(rows: int, config: Config) -> dict[str, int]:
