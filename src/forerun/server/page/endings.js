@@ -10,7 +10,7 @@ import { startEditing } from "./user-message.js";
 const NOTES = {
   stopped: "You stopped this reply.",
   interrupted: "This reply was interrupted when its page was closed or reloaded.",
-  length: "This reply reached its limit of tokens.",
+  length: "This reply reached its limit of tokens, or kept repeating itself.",
 };
 
 function context() {
