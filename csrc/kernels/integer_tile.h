@@ -203,14 +203,20 @@ template <class Format, int Rows, int Panels, int PrefetchBytes>
 [[gnu::flatten, gnu::noinline]] void integer_tile(const IntegerProduct& given, const Prefetch& prefetch) {
   const IntegerProduct product = given;  // a copy, which forget_memory() leaves in registers
   Prefetch ahead = prefetch;
-  const auto for_each_block = [&](const auto& add) {
+  const auto over_panels = [&](int panels, const auto& add) {
     for (size_t block = 0; block < size_t(product.blocks); ++block, ahead.next += ahead.step)
       // Unrolled so that each stream has loads of its own, which the hardware prefetcher can follow.
       UNROLLED (int panel = 0; panel < kStripPanels; panel += Panels) {
-        if (panel > 0 && panel == product.panels) break;
+        if (panel > 0 && panel == panels) break;
         ahead.from_stream(panel).request<Panels, PrefetchBytes>();
         add(block, panel);
       }
+  };
+  const auto for_each_block = [&](const auto& add) {
+    // A lone row loses up to 8% to the test for a slice's end, so whole strips get a loop without it.
+    if constexpr (Rows == 1 && Panels < kStripPanels)
+      if (product.panels == kStripPanels) return over_panels(kStripPanels, add);
+    over_panels(product.panels, add);
   };
   if constexpr (NestedFormat<Format>) {
     SpanTotals totals[Rows];
