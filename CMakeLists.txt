@@ -37,8 +37,7 @@ endif()
 
 add_library(core STATIC
   csrc/dispatch.cpp csrc/matrix.cpp csrc/os.cpp csrc/program.cpp csrc/sampler.cpp csrc/suffix_index.cpp
-  csrc/thread_pool.cpp
-  csrc/kv_rows.cpp
+  csrc/kv_rows.cpp csrc/piecewise.cpp csrc/thread_pool.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/full_attention.cpp csrc/ops/project.cpp
   csrc/ops/recurrent.cpp csrc/ops/rowwise.cpp csrc/ops/sparse_attention.cpp)
 target_link_libraries(core PUBLIC options Threads::Threads)

@@ -25,6 +25,13 @@ struct Value {
   RowSet row_set;
 };
 
+struct Range {
+  int first;
+  int end;
+
+  int size() const { return end - first; }
+};
+
 // Memory that keeps its size between steps. Growing it loses the contents.
 class Scratch {
  public:
@@ -41,6 +48,8 @@ class Scratch {
 inline constexpr int kFloatsPerTask = 16384;  // the least light work that repays a barrier
 inline constexpr int kTasksPerThread = 4;     // with fewer, the last task of a stage keeps the others waiting
 
+class Piecewise;
+
 // What an operation sees of the step that is running.
 struct Frame {
   const Kernels& kernels;
@@ -50,7 +59,10 @@ struct Frame {
   const std::deque<CacheGroup>& cache_groups;
   uint8_t* states;
   size_t state_bytes;
-  Scratch& scratch;  // the running operation's own
+  Scratch& scratch;                                             // the running operation's own
+  const std::vector<std::vector<const Piecewise*>>& followers;  // of each value
+  Arrivals& arrivals;                                           // theirs, as [counter][counter_rows]
+  int counter_rows;
 
   int rows(const Value& value) const;
   float* row(const Value& value, int index) const { return buffers[value.id] + size_t(index) * value.width; }
@@ -58,6 +70,9 @@ struct Frame {
   float* state(const Segment& segment, size_t offset) const {
     return reinterpret_cast<float*>(states + segment.state.slot * state_bytes + offset);
   }
+
+  // Says that a task has written this part of a value, and lets the operations that follow it go on.
+  void report(const Value& value, Range rows, Range columns) const;
 
   // Calls body(row) for each row, on several threads only if that repays a barrier.
   template <class Body>
@@ -73,6 +88,7 @@ struct Operation {
   virtual ~Operation() = default;
   virtual void run(const Frame& frame) const = 0;
   virtual bool is_needed(const Frame& frame) const { return frame.rows(results[0]) > 0; }
+  virtual bool reports() const { return false; }  // whether it calls Frame::report for all that it writes
 
   std::vector<Value> inputs;
   std::vector<Value> results;
@@ -90,6 +106,8 @@ class Program {
   // Recording. The functions in ops/ops.h build on these.
   Value new_value(int width, RowSet row_set);
   void append(std::unique_ptr<Operation> operation, std::vector<Value> inputs, std::vector<Value> results);
+  // It joins the stage that writes the last of its inputs, if it can.
+  void append_piecewise(std::unique_ptr<Piecewise> operation, std::vector<Value> inputs, Value result);
   Value input(int width);                  // what the caller supplies for each row; a program has at most one
   KvLayer reserve_in_page(KvLayer layer);  // returns it with its group and offsets
   size_t reserve_in_state(size_t bytes);   // returns the offset in each sequence's recurrent state
@@ -117,6 +135,16 @@ class Program {
                       std::span<float> mass);
 
  private:
+  // The first operation is run, and its tasks run the others.
+  struct Fused {
+    std::vector<std::unique_ptr<Operation>> operations;
+    int counters = 0;
+
+    const Operation& leader() const { return *operations[0]; }
+  };
+
+  void check_inputs(const std::vector<Value>& inputs) const;
+  void add_to_stage(size_t stage, std::unique_ptr<Operation> operation, std::vector<Value> results);
   void assign_slots();
   void check(const std::vector<Segment>& segments) const;
   const KvLayer& checked_layer(int index, std::span<const int32_t> pages, size_t slots) const;
@@ -126,9 +154,12 @@ class Program {
 
   const Kernels& kernels_;
   std::shared_ptr<ThreadPool> pool_;
-  std::vector<std::unique_ptr<Operation>> operations_;
-  std::vector<double> seconds_;  // of each operation; empty until a profile is asked for
+  std::vector<Fused> stages_;
+  std::vector<double> seconds_;  // of each stage; empty until a profile is asked for
+  int most_counters_ = 0;
   std::vector<Value> values_;
+  std::vector<int> stage_of_;  // that writes each value; the input has none
+  std::vector<std::vector<const Piecewise*>> followers_;
   std::vector<Value> outputs_;
   std::optional<Value> input_;
   int vocabulary_ = INT32_MAX;

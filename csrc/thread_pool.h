@@ -90,8 +90,12 @@ class Arrivals {
  public:
   explicit Arrivals(size_t groups) : counts_(groups) {}
 
-  bool is_last(size_t group, int tasks) {
-    return tasks == 1 || counts_[group].fetch_add(1, std::memory_order_acq_rel) + 1 == tasks;
+  // A task brings a part of the whole. The last leaves the group ready to be used again.
+  bool is_last(size_t group, int whole, int part = 1) {
+    if (part == whole) return true;
+    if (counts_[group].fetch_add(part, std::memory_order_acq_rel) + part < whole) return false;
+    counts_[group].store(0, std::memory_order_relaxed);
+    return true;
   }
 
  private:

@@ -48,6 +48,7 @@ class Attention : public Operation {
   }
 
   bool is_needed(const Frame& frame) const override { return owns_cache() || Operation::is_needed(frame); }
+  bool reports() const override { return true; }
 
   void run(const Frame& frame) const override {
     const int threads = frame.pool.active();
@@ -200,6 +201,8 @@ class Attention : public Operation {
       const int head = bundle.kv_head * group_ + (bundle.first + i) % group_;
       if (!sinks_.empty()) frame.kernels.fold_partial(total, &sinks_[partials_floats(head)], value_dim_);
       frame.kernels.finish_partial(total, value_dim_, place(frame, results[0], bundle, i, value_dim_));
+      const int row = bundle.first_query_row + (bundle.first + i) / group_;
+      frame.report(results[0], {row, row + 1}, {head * value_dim_, (head + 1) * value_dim_});
     }
   }
 

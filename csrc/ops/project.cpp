@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "ops/ops.h"
+#include "piecewise.h"
 
 namespace forerun::ops {
 namespace {
@@ -13,6 +14,8 @@ struct Task {
   int slice;
   int first_row;
   int rows;
+
+  Range row_range() const { return {first_row, first_row + rows}; }
 };
 
 // A narrow matrix has too few slices to keep many threads evenly busy, so its rows are cut shorter,
@@ -22,20 +25,37 @@ int rows_per_task(int rows, int slices, int threads) {
   return round_up(ceil_div(rows, std::max(ceil_div(rows, kTaskRows), wanted)), kFewestRows);
 }
 
+// Records x as Activations for weights of this format.
+Value laid_out(Program& program, Value x, const FormatKernels& format) {
+  const auto body = [x, prepare = format.prepare_row](const Frame& frame, const Value& out, int row, Range columns) {
+    const Activations all{reinterpret_cast<uint8_t*>(frame.row(out, 0)), frame.rows(out)};
+    // A span's rows go on where those of the span before ended.
+    const int place = columns.first / kSpan * all.rows + row;
+    prepare(frame.row(x, row) + columns.first, columns.size(), all, place);
+  };
+  return record_piecewise(program, {x}, int(activation_bytes(1, x.width) / sizeof(float)), kSpan, body);
+}
+
+// The input of each projection. Those with one kind of weight share theirs.
+std::vector<Value> inputs_for(Program& program, Value x, const std::vector<Projection>& projections) {
+  const auto kind = [](const Projection& projection) { return projection.matrix->format().prepare_row; };
+  std::vector<Value> inputs;
+  for (const Projection& projection : projections) {
+    const Matrix& matrix = *projection.matrix;
+    require(matrix.columns() == x.width, "the matrix does not fit its input");
+    require(projection.bias.empty() || projection.bias.size() == size_t(matrix.channels()),
+            "the bias does not fit its matrix");
+    const size_t first = std::ranges::find(projections, kind(projection), kind) - projections.begin();
+    inputs.push_back(first < inputs.size() ? inputs[first] : laid_out(program, x, matrix.format()));
+  }
+  return inputs;
+}
+
+// Its inputs are x as laid out for each projection, and then any residual.
 class Product : public Operation {
  public:
-  Product(const Value& x, std::vector<Projection> projections) : projections_(std::move(projections)) {
-    for (const Projection& projection : projections_) {
-      const Matrix& matrix = *projection.matrix;
-      require(matrix.columns() == x.width, "the matrix does not fit its input");
-      require(projection.bias.empty() || projection.bias.size() == size_t(matrix.channels()),
-              "the bias does not fit its matrix");
-      const auto prepare = matrix.format().prepare_row;
-      const auto known = std::ranges::find(layouts_, prepare);
-      layout_of_.push_back(known - layouts_.begin());
-      if (known == layouts_.end()) layouts_.push_back(prepare);
-      bytes_ += matrix.bytes();
-    }
+  explicit Product(std::vector<Projection> projections) : projections_(std::move(projections)) {
+    for (const Projection& projection : projections_) bytes_ += projection.matrix->bytes();
   }
 
  protected:
@@ -48,24 +68,18 @@ class Product : public Operation {
     return width;
   }
 
-  // Lays the input out once for each kind of weight, then calls body(task, input) for each task,
-  // where input(projection) is the layout for that one.
+  // Calls body(task, input) for each task, where input(projection) gives that one's Activations.
   template <class Body>
   void for_each_task(const Frame& frame, int slices, size_t bytes, const Body& body) const {
-    const Value& x = inputs[0];
-    const int rows = frame.rows(x);
-    const size_t layout_bytes = activation_bytes(rows, x.width);
-    uint8_t* memory = frame.scratch.get<uint8_t>(layout_bytes * layouts_.size());
-    const auto layout = [&](size_t index) { return Activations{memory + index * layout_bytes, rows}; };
-    frame.for_each_row(x, [&](int row) {
-      for (size_t i = 0; i < layouts_.size(); ++i) layouts_[i](frame.row(x, row), x.width, layout(i), row);
-    });
-
+    const int rows = frame.rows(inputs[0]);
+    const auto input = [&](size_t projection) {
+      return Activations{reinterpret_cast<uint8_t*>(frame.row(inputs[projection], 0)), rows};
+    };
     const int run_rows = rows_per_task(rows, slices, frame.pool.active());
     const auto run_task = [&](int index, int) {
       const int first_row = index / slices * run_rows;
       const Task task{index % slices, first_row, std::min(run_rows, rows - first_row)};
-      body(task, [&](size_t projection) { return layout(layout_of_[projection]); });
+      body(task, input);
     };
     frame.pool.run(ceil_div(rows, run_rows) * slices, run_task, bytes);
   }
@@ -92,13 +106,13 @@ class Product : public Operation {
 
  private:
   std::vector<Projection> projections_;
-  std::vector<decltype(FormatKernels::prepare_row)> layouts_;
-  std::vector<size_t> layout_of_;
   size_t bytes_ = 0;
 };
 
 struct Project : Product {
   using Product::Product;
+
+  bool reports() const override { return true; }
 
   void run(const Frame& frame) const override {
     int strips = 0, slices = 0;
@@ -106,17 +120,19 @@ struct Project : Product {
     const int width = width_for(frame, strips);
     const auto slices_of = [&](size_t projection) { return ceil_div(results[projection].width, width); };
     for (size_t i = 0; i < results.size(); ++i) slices += slices_of(i);
+    const bool has_residual = inputs.size() > results.size();
     for_each_slice(frame, slices, width, [&](const Task& task, const auto& multiply) {
       size_t projection = 0;
       int slice = task.slice;
       for (; slice >= slices_of(projection); ++projection) slice -= slices_of(projection);
       const Value& out = results[projection];
-      const int column = slice * width;
+      const int column = slice * width, n = std::min(width, out.width - column);
       alignas(64) float sums[kTaskRows * kMaxStrip];
       multiply(projection, column, sums);
-      const float* residual = inputs.size() > 1 ? frame.row(inputs[1], task.first_row) + column : nullptr;
-      frame.kernels.store_strip(sums, task.rows, std::min(width, out.width - column), bias(projection, column),
-                                residual, frame.row(out, task.first_row) + column, out.width);
+      const float* residual = has_residual ? frame.row(inputs.back(), task.first_row) + column : nullptr;
+      frame.kernels.store_strip(sums, task.rows, n, bias(projection, column), residual,
+                                frame.row(out, task.first_row) + column, out.width);
+      frame.report(out, task.row_range(), {column, column + n});
     });
   }
 };
@@ -220,8 +236,9 @@ class ProjectHeads : public Operation {
 };
 
 struct Glu : Product {
-  Glu(const Value& x, std::vector<Projection> projections, Gating kind)
-      : Product(x, std::move(projections)), gating(kind) {}
+  Glu(std::vector<Projection> projections, Gating kind) : Product(std::move(projections)), gating(kind) {}
+
+  bool reports() const override { return true; }
 
   void run(const Frame& frame) const override {
     const Value& out = results[0];
@@ -237,6 +254,7 @@ struct Glu : Product {
       for (int row = 0; row < task.rows; ++row)
         gating(sums[0] + row * strip_width(), sums[1] + row * strip_width(), n,
                frame.row(out, task.first_row + row) + column);
+      frame.report(out, task.row_range(), {column, column + n});
     });
   }
 
@@ -248,7 +266,7 @@ struct Glu : Product {
 std::vector<Value> project(Program& program, Value x, std::vector<Projection> projections,
                            std::optional<Value> residual) {
   require(!projections.empty(), "there is nothing to project with");
-  std::vector<Value> inputs{x}, results;
+  std::vector<Value> inputs = inputs_for(program, x, projections), results;
   for (const Projection& projection : projections)
     results.push_back(program.new_value(projection.matrix->channels(), x.row_set));
   if (residual) {
@@ -256,13 +274,14 @@ std::vector<Value> project(Program& program, Value x, std::vector<Projection> pr
             "the residual does not fit the result");
     inputs.push_back(*residual);
   }
-  program.append(std::make_unique<Project>(x, std::move(projections)), inputs, results);
+  program.append(std::make_unique<Project>(std::move(projections)), inputs, results);
   return results;
 }
 
 Value logits(Program& program, Value x, std::shared_ptr<const Matrix> table) {
   const Value out = program.new_value(table->channels(), x.row_set);
-  program.append(std::make_unique<Logits>(x, std::vector{Projection{std::move(table), {}}}), {x}, {out});
+  const std::vector projections{Projection{std::move(table), {}}};
+  program.append(std::make_unique<Logits>(projections), inputs_for(program, x, projections), {out});
   return out;
 }
 
@@ -280,7 +299,9 @@ Value glu(Program& program, Value x, Projection gate, Projection up, std::string
   require(gate.matrix->channels() == up.matrix->channels(), "gate and up differ in width");
   const Value out = program.new_value(gate.matrix->channels(), x.row_set);
   const Gating gating = gating_named(program.kernels(), activation);
-  program.append(std::make_unique<Glu>(x, std::vector{std::move(gate), std::move(up)}, gating), {x}, {out});
+  const std::vector projections{std::move(gate), std::move(up)};
+  const std::vector<Value> inputs = inputs_for(program, x, projections);
+  program.append(std::make_unique<Glu>(projections, gating), inputs, {out});
   return out;
 }
 

@@ -109,6 +109,8 @@ class Delta : public Operation {
         key_gain_(key_dim_, 1 / std::sqrt(float(key_dim_))),
         query_gain_(key_dim_, 1 / float(key_dim_)) {}
 
+  bool reports() const override { return true; }
+
   void run(const Frame& frame) const override {
     const std::vector<int> starts = first_rows(frame);
     const size_t longest = longest_segment(frame);
@@ -126,6 +128,8 @@ class Delta : public Operation {
                         std::min(width, value_dim_ - column)};
       run_piece(frame, piece, memory + thread * floats, &descriptions[thread * tokens],
                 [&] { return arrivals.is_last(head, pieces); });
+      const int first = piece.head * value_dim_ + column, rows = int(piece.segment.tokens.size());
+      frame.report(results[0], {piece.start, piece.start + rows}, {first, first + piece.columns});
     };
     frame.pool.run(heads * pieces, run_task, sizeof(float) * heads * matrix_floats());
   }

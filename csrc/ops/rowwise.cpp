@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ops/ops.h"
+#include "piecewise.h"
 
 namespace forerun::ops {
 namespace {
@@ -21,18 +22,36 @@ Value record(Program& program, std::vector<Value> inputs, int width, RowSet row_
   return out;
 }
 
-// Records function(value) for each float.
-template <class Function>
-Value map_floats(Program& program, Value x, Function function) {
-  return record(program, {x}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
-    frame.for_each_row(
-        out, [&](int row) { std::transform(frame.row(x, row), frame.row(x, row + 1), frame.row(out, row), function); });
+// Records kernel(floats, how many, results) for any run of a row's columns.
+template <class Kernel>
+Value map_columns(Program& program, Value x, Kernel kernel) {
+  return record_piecewise(program, {x}, x.width, 1, [=](const Frame& frame, const Value& out, int row, Range columns) {
+    kernel(frame.row(x, row) + columns.first, columns.size(), frame.row(out, row) + columns.first);
   });
 }
 
-// Records kernel(floats, how many, results), for pieces of the value. One row of logits is worth several tasks.
+// Records function(value) for each float.
+template <class Function>
+Value map_floats(Program& program, Value x, Function function) {
+  return map_columns(program, x,
+                     [=](const float* in, int n, float* out) { std::transform(in, in + n, out, function); });
+}
+
+// Records kernel(floats of x, those of the other, how many, results). The other may have one column for the whole row.
 template <class Kernel>
-Value map_pieces(Program& program, Value x, Kernel kernel) {
+Value combine(Program& program, Value x, Value other, Kernel kernel) {
+  const auto body = [=](const Frame& frame, const Value& out, int row, Range columns) {
+    float* results = frame.row(out, row) + columns.first;
+    if (other.width < x.width) std::fill_n(results, columns.size(), float(*frame.row(other, row)));
+    const float* others = other.width < x.width ? results : frame.row(other, row) + columns.first;
+    kernel(frame.row(x, row) + columns.first, others, columns.size(), results);
+  };
+  return record_piecewise(program, {x, other}, x.width, 1, body);
+}
+
+// As map_columns(), but in a stage of its own: one row of logits is worth several tasks.
+template <class Kernel>
+Value map_in_tasks(Program& program, Value x, Kernel kernel) {
   return record(program, {x}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
     const size_t floats = size_t(frame.rows(out)) * x.width;
     frame.pool.run(int((floats + kFloatsPerTask - 1) / kFloatsPerTask), [&](int task, int) {
@@ -91,11 +110,9 @@ Value embed(Program& program, std::shared_ptr<const Matrix> table) {
 Value rms_norm(Program& program, Value x, std::vector<float> weight, float epsilon) {
   const int n = int(weight.size());
   require(n > 0 && x.width % n == 0, "the norm's weight does not divide the row");
-  return record(program, {x}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
-    frame.for_each_row(out, [&](int row) {
-      for (int i = 0; i < x.width; i += n)
-        frame.kernels.rms_norm(frame.row(x, row) + i, weight.data(), n, epsilon, frame.row(out, row) + i);
-    });
+  return record_piecewise(program, {x}, x.width, n, [=](const Frame& frame, const Value& out, int row, Range columns) {
+    for (int i = columns.first; i < columns.end; i += n)
+      frame.kernels.rms_norm(frame.row(x, row) + i, weight.data(), n, epsilon, frame.row(out, row) + i);
   });
 }
 
@@ -110,26 +127,16 @@ Value layer_norm(Program& program, Value x, std::vector<float> weight, std::vect
 
 Value add(Program& program, Value x, Value other) {
   require(other.width == x.width && other.row_set == x.row_set, "the terms do not fit together");
-  return record(program, {x, other}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
-    frame.for_each_row(out, [&](int row) {
-      std::transform(frame.row(x, row), frame.row(x, row + 1), frame.row(other, row), frame.row(out, row), std::plus());
-    });
+  return combine(program, x, other, [](const float* a, const float* b, int n, float* out) {
+    std::transform(a, a + n, b, out, std::plus());
   });
 }
 
 Value multiply(Program& program, Value x, Value other) {
   require((other.width == x.width || other.width == 1) && other.row_set == x.row_set,
           "the factors do not fit together");
-  return record(program, {x, other}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
-    frame.for_each_row(out, [&](int row) {
-      const float* factors = frame.row(other, row);
-      float* result = frame.row(out, row);
-      if (other.width < x.width) {
-        std::fill_n(result, x.width, float(factors[0]));
-        factors = result;
-      }
-      std::transform(frame.row(x, row), frame.row(x, row + 1), factors, result, std::multiplies());
-    });
+  return combine(program, x, other, [](const float* a, const float* b, int n, float* out) {
+    std::transform(a, a + n, b, out, std::multiplies());
   });
 }
 
@@ -140,13 +147,13 @@ Value scale(Program& program, Value x, float factor) {
 Value cap(Program& program, Value x, float limit) {
   require(limit > 0, "a cap must be positive");
   const auto kernel = program.kernels().cap;
-  return map_pieces(program, x, [=](const float* values, int n, float* out) { kernel(values, n, limit, out); });
+  return map_in_tasks(program, x, [=](const float* values, int n, float* out) { kernel(values, n, limit, out); });
 }
 
 Value activate(Program& program, Value x, std::string_view kind) {
-  if (kind == "silu") return map_pieces(program, x, program.kernels().silu);
-  if (kind == "gelu") return map_pieces(program, x, program.kernels().gelu);
-  if (kind == "gelu_tanh") return map_pieces(program, x, program.kernels().gelu_tanh);
+  if (kind == "silu") return map_columns(program, x, program.kernels().silu);
+  if (kind == "gelu") return map_columns(program, x, program.kernels().gelu);
+  if (kind == "gelu_tanh") return map_columns(program, x, program.kernels().gelu_tanh);
   if (kind == "sigmoid") return map_floats(program, x, [](float value) { return 1 / (1 + std::exp(-value)); });
   if (kind == "relu") return map_floats(program, x, [](float value) { return std::max(value, 0.f); });
   require(kind == "relu2", "there is no such activation");
@@ -164,17 +171,8 @@ Gating gating_named(const Kernels& kernels, std::string_view kind) {
 Value gate(Program& program, Value x, Value gate, std::string_view activation) {
   require(gate.row_set == x.row_set && (gate.width == x.width || gate.width == 1), "the gate does not fit");
   const Gating gating = gating_named(program.kernels(), activation);
-  return record(program, {x, gate}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
-    frame.for_each_row(out, [&](int row) {
-      const float* gates = frame.row(gate, row);
-      float* result = frame.row(out, row);
-      if (gate.width < x.width) {
-        std::fill_n(result, x.width, float(gates[0]));
-        gates = result;
-      }
-      gating(gates, frame.row(x, row), x.width, result);
-    });
-  });
+  return combine(program, x, gate,
+                 [=](const float* a, const float* gates, int n, float* out) { gating(gates, a, n, out); });
 }
 
 std::vector<Value> split(Program& program, Value x, std::vector<int> widths) {
@@ -226,18 +224,17 @@ Value position_scale(Program& program, int interval, float weight) {
 Value rope(Program& program, Value x, Value angles, int head_dim, bool adjacent) {
   require(angles.width <= head_dim && x.width % head_dim == 0 && angles.width % 2 == 0 && x.row_set == angles.row_set,
           "the angles do not fit the heads");
-  return record(program, {x, angles}, x.width, x.row_set, [=](const Frame& frame, const Value& out) {
-    frame.for_each_row(out, [&](int row) {
-      if (angles.width < head_dim) std::copy_n(frame.row(x, row), x.width, frame.row(out, row));
-      const int pairs = angles.width / 2;
-      for (int i = 0; i < x.width; i += head_dim) {
-        float *head = frame.row(x, row) + i, *result = frame.row(out, row) + i;
-        for (int pair = 0; adjacent && pair < pairs; ++pair)
-          result[pair] = head[2 * pair], result[pairs + pair] = head[2 * pair + 1];
-        frame.kernels.rotate(adjacent ? result : head, frame.row(angles, row), pairs, result);
-      }
-    });
-  });
+  const int pairs = angles.width / 2;
+  const auto rotate = [=](const Frame& frame, const Value& out, int row, Range columns) {
+    for (int i = columns.first; i < columns.end; i += head_dim) {
+      float *head = frame.row(x, row) + i, *result = frame.row(out, row) + i;
+      std::copy(head + 2 * pairs, head + head_dim, result + 2 * pairs);
+      for (int pair = 0; adjacent && pair < pairs; ++pair)
+        result[pair] = head[2 * pair], result[pairs + pair] = head[2 * pair + 1];
+      frame.kernels.rotate(adjacent ? result : head, frame.row(angles, row), pairs, result);
+    }
+  };
+  return record_piecewise(program, {x, angles}, x.width, head_dim, rotate);
 }
 
 Value block_convolve(Program& program, Value x, Value corrections, std::vector<float> taps) {
