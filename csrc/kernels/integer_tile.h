@@ -199,24 +199,19 @@ void finish_span(const IntegerProduct& product, const SpanTotals* totals) {
       add_span_total<Format>(totals[r][panel], product.scales[panel], x[r], product.sums + r * kStrip + panel * kLanes);
 }
 
-template <class Format, int Rows, int Panels, int PrefetchBytes>
+template <class Format, int Rows, int Panels, int PrefetchBytes, bool IsWholeStrip>
 [[gnu::flatten, gnu::noinline]] void integer_tile(const IntegerProduct& given, const Prefetch& prefetch) {
-  const IntegerProduct product = given;  // a copy, which forget_memory() leaves in registers
+  // Copies, which forget_memory() leaves in registers. With one more lambda around the loop, GCC keeps them in memory.
+  IntegerProduct product = given;
   Prefetch ahead = prefetch;
-  const auto over_panels = [&](int panels, const auto& add) {
+  const auto for_each_block = [&](const auto& add) {
     for (size_t block = 0; block < size_t(product.blocks); ++block, ahead.next += ahead.step)
       // Unrolled so that each stream has loads of its own, which the hardware prefetcher can follow.
       UNROLLED (int panel = 0; panel < kStripPanels; panel += Panels) {
-        if (panel > 0 && panel == panels) break;
+        if (!IsWholeStrip && panel > 0 && panel == product.panels) break;
         ahead.from_stream(panel).request<Panels, PrefetchBytes>();
         add(block, panel);
       }
-  };
-  const auto for_each_block = [&](const auto& add) {
-    // A lone row loses up to 8% to the test for a slice's end, so whole strips get a loop without it.
-    if constexpr (Rows == 1 && Panels < kStripPanels)
-      if (product.panels == kStripPanels) return over_panels(kStripPanels, add);
-    over_panels(product.panels, add);
   };
   if constexpr (NestedFormat<Format>) {
     SpanTotals totals[Rows];
@@ -233,8 +228,11 @@ template <class Format, int Rows, int Panels, int PrefetchBytes>
 
 template <class Format, TileShape Tile, int PrefetchBytes>
 void multiply_integers(const IntegerProduct& product, int rows, const Prefetch& ahead) {
+  // A lone row loses up to 8% to the test for a slice's end, so whole strips get a loop without it.
+  if (rows == 1 && product.panels == kStripPanels)
+    return integer_tile<Format, 1, Tile.panels, PrefetchBytes, true>(product, ahead);
   with_constant<Tile.rows>(
-      rows, [&](auto height) { integer_tile<Format, height, Tile.panels, PrefetchBytes>(product, ahead); });
+      rows, [&](auto height) { integer_tile<Format, height, Tile.panels, PrefetchBytes, false>(product, ahead); });
 }
 
 }  // namespace forerun::FORERUN_ISA
