@@ -3,11 +3,12 @@
 namespace forerun {
 
 void Frame::report(const Value& value, Range rows, Range columns) const {
+  if (rows.size() == 0) return;
   for (const Piecewise* follower : followers[value.id]) follower->follow(*this, rows, columns);
 }
 
 void Piecewise::run(const Frame& frame) const {
-  frame.for_each_row(inputs[0], [&](int row) { compute_and_report(frame, {row, row + 1}, {0, inputs[0].width}); });
+  frame.for_each_row(inputs[0], [&](int row) { compute(frame, {row, row + 1}, {0, inputs[0].width}); });
 }
 
 int Piecewise::take_counters(int first) {
@@ -19,12 +20,12 @@ void Piecewise::follow(const Frame& frame, Range rows, Range columns) const {
   const int first = std::min(round_up(columns.first, piece_), columns.end);
   const int end = columns.end == inputs[0].width ? columns.end : std::max(first, columns.end / piece_ * piece_);
   if (columns.first < first) arrive(frame, rows, {columns.first, first});
-  if (first < end) compute_and_report(frame, rows, {first, end});
+  if (first < end) compute(frame, rows, {first, end});
   if (end < columns.end) arrive(frame, rows, {end, columns.end});
 }
 
-void Piecewise::compute_and_report(const Frame& frame, Range rows, Range columns) const {
-  for (int row = rows.first; row < rows.end; ++row) compute(frame, row, columns);
+void Piecewise::compute(const Frame& frame, Range rows, Range columns) const {
+  for (int row = rows.first; row < rows.end; ++row) body_(frame, results[0], row, columns);
   frame.report(results[0], rows, columns);
 }
 
@@ -32,10 +33,14 @@ void Piecewise::compute_and_report(const Frame& frame, Range rows, Range columns
 void Piecewise::arrive(const Frame& frame, Range rows, Range part) const {
   const int index = part.first / piece_;
   const Range piece{index * piece_, std::min(inputs[0].width, (index + 1) * piece_)};
-  const size_t first_row = size_t(first_counter_ + index) * frame.counter_rows;
-  for (int row = rows.first; row < rows.end; ++row)
-    if (frame.arrivals.is_last(first_row + row, piece.size(), part.size()))
-      compute_and_report(frame, {row, row + 1}, piece);
+  const size_t counter = size_t(first_counter_ + index) * frame.counter_rows + rows.first;
+  if (frame.arrivals.is_last(counter, piece.size(), part.size())) compute(frame, rows, piece);
+}
+
+Value record_piecewise(Program& program, std::vector<Value> inputs, int width, int piece, Piecewise::Body body) {
+  const Value out = program.new_value(width, inputs[0].row_set);
+  program.append_piecewise(std::make_unique<Piecewise>(piece, std::move(body)), std::move(inputs), out);
+  return out;
 }
 
 }  // namespace forerun

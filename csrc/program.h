@@ -72,6 +72,7 @@ struct Frame {
   }
 
   // Says that a task has written this part of a value, and lets the operations that follow it go on.
+  // Tasks that share a row must report the same rows.
   void report(const Value& value, Range rows, Range columns) const;
 
   // Calls body(row) for each row, on several threads only if that repays a barrier.
