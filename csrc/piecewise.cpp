@@ -17,11 +17,13 @@ int Piecewise::take_counters(int first) {
 }
 
 void Piecewise::follow(const Frame& frame, Range rows, Range columns) const {
+  // The columns are the end of one piece, some whole ones, and the start of another. Any of these may be empty.
   const int first = std::min(round_up(columns.first, piece_), columns.end);
-  const int end = columns.end == inputs[0].width ? columns.end : std::max(first, columns.end / piece_ * piece_);
-  if (columns.first < first) arrive(frame, rows, {columns.first, first});
-  if (first < end) compute(frame, rows, {first, end});
-  if (end < columns.end) arrive(frame, rows, {end, columns.end});
+  const bool ends_row = columns.end == inputs[0].width;
+  const Range whole{first, ends_row ? columns.end : std::max(first, columns.end / piece_ * piece_)};
+  if (columns.first < whole.first) arrive(frame, rows, {columns.first, whole.first});
+  if (whole.size() > 0) compute(frame, rows, whole);
+  if (whole.end < columns.end) arrive(frame, rows, {whole.end, columns.end});
 }
 
 void Piecewise::compute(const Frame& frame, Range rows, Range columns) const {
@@ -29,7 +31,7 @@ void Piecewise::compute(const Frame& frame, Range rows, Range columns) const {
   frame.report(results[0], rows, columns);
 }
 
-// Whoever writes the last part of a piece computes it.
+// Whoever writes the last part of a piece computes it. A run of rows is counted at its first.
 void Piecewise::arrive(const Frame& frame, Range rows, Range part) const {
   const int index = part.first / piece_;
   const Range piece{index * piece_, std::min(inputs[0].width, (index + 1) * piece_)};

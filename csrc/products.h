@@ -125,6 +125,7 @@ struct FormatKernels {
   void (*pack_channel)(const PackedMatrix&, int channel, const uint8_t* file_row);
   void (*unpack_channel)(const PackedMatrix&, int channel, float* out);
   // Formats that have the same function here can share their Activations.
+  // To start at a later span, add `out.rows` to the row for each span before it.
   void (*prepare_row)(const float* x, int columns, const Activations& out, int row);
   Multiply multiply;
   // Writes file blocks, or returns false at a weight that is not finite. Null for most formats.

@@ -14,7 +14,7 @@ namespace forerun {
 namespace {
 
 constexpr int kNoSlot = -1;
-constexpr int kNoStage = -1;
+constexpr int kNoWriter = -1;
 constexpr int kMaxOutputs = 8 * sizeof(RowSet) - 1;
 
 std::string kind_of(const Operation& operation) {
@@ -58,7 +58,7 @@ std::unique_ptr<Program> Program::guest() const {
 Value Program::new_value(int width, RowSet row_set) {
   require(!finished_, "the program is already finished");
   require(width > 0, "a value needs a width");
-  stage_of_.push_back(kNoStage);
+  writer_of_.push_back(kNoWriter);
   followers_.emplace_back();
   return values_.emplace_back(Value{int(values_.size()), width, row_set});
 }
@@ -70,33 +70,34 @@ void Program::check_inputs(const std::vector<Value>& inputs) const {
             "the value belongs to another program");
 }
 
-void Program::add_to_stage(size_t stage, std::unique_ptr<Operation> operation, std::vector<Value> results) {
-  if (stage == stages_.size()) stages_.emplace_back();
-  for (const Value& result : results) stage_of_[result.id] = int(stage);
+void Program::fuse_into(size_t index, std::unique_ptr<Operation> operation, std::vector<Value> results) {
+  if (index == fused_.size()) fused_.emplace_back();
+  for (const Value& result : results) writer_of_[result.id] = int(index);
   operation->results = std::move(results);
-  stages_[stage].operations.push_back(std::move(operation));
+  fused_[index].operations.push_back(std::move(operation));
 }
 
 void Program::append(std::unique_ptr<Operation> operation, std::vector<Value> inputs, std::vector<Value> results) {
   check_inputs(inputs);
   operation->inputs = std::move(inputs);
-  add_to_stage(stages_.size(), std::move(operation), std::move(results));
+  fuse_into(fused_.size(), std::move(operation), std::move(results));
 }
 
 void Program::append_piecewise(std::unique_ptr<Piecewise> operation, std::vector<Value> inputs, Value result) {
   check_inputs(inputs);
-  const auto stage_of = [&](const Value& value) { return stage_of_[value.id]; };
-  const Value last = std::ranges::max(inputs, {}, stage_of);
-  const int stage = stage_of(last);
-  const bool others_are_ready = std::ranges::count(inputs, stage, stage_of) == 1;
+  const auto writer_of = [&](const Value& value) { return writer_of_[value.id]; };
+  const Value last = std::ranges::max(inputs, {}, writer_of);
+  const int writer = writer_of(last);
+  const bool others_are_ready = std::ranges::count(inputs, writer, writer_of) == 1;
   operation->inputs = std::move(inputs);
-  if (stage == kNoStage || !others_are_ready || !stages_[stage].leader().reports() || !operation->can_follow(last))
-    return add_to_stage(stages_.size(), std::move(operation), {result});
+  const bool is_reported = writer != kNoWriter && fused_[writer].leader().reports();
+  if (!is_reported || !others_are_ready || !operation->can_follow(last))
+    return fuse_into(fused_.size(), std::move(operation), {result});
 
   followers_[last.id].push_back(operation.get());
-  stages_[stage].counters = operation->take_counters(stages_[stage].counters);
-  most_counters_ = std::max(most_counters_, stages_[stage].counters);
-  add_to_stage(stage, std::move(operation), {result});
+  fused_[writer].counters = operation->take_counters(fused_[writer].counters);
+  most_counters_ = std::max(most_counters_, fused_[writer].counters);
+  fuse_into(writer, std::move(operation), {result});
 }
 
 Value Program::input(int width) {
@@ -159,15 +160,15 @@ std::span<uint8_t> Program::state(int slot) {
 
 void Program::assign_slots() {
   std::vector<size_t> last_use(values_.size());
-  std::vector<std::vector<Value>> written(stages_.size());
-  for (size_t i = 0; i < stages_.size(); ++i)
-    for (const auto& operation : stages_[i].operations) {
+  std::vector<std::vector<Value>> written(fused_.size());
+  for (size_t i = 0; i < fused_.size(); ++i)
+    for (const auto& operation : fused_[i].operations) {
       for (const Value& value : operation->inputs) last_use[value.id] = i;
       for (const Value& value : operation->results) last_use[value.id] = i;
       written[i].insert(written[i].end(), operation->results.begin(), operation->results.end());
     }
   slot_of_.assign(values_.size(), kNoSlot);
-  for (size_t i = 0; i < stages_.size(); ++i)
+  for (size_t i = 0; i < fused_.size(); ++i)
     for (const Value& value : written[i]) {
       if (std::ranges::any_of(outputs_, [&](const Value& output) { return output.id == value.id; })) continue;
       auto slot = std::ranges::find_if(slots_, [&](const Value& holder) {
@@ -216,7 +217,7 @@ void Program::run(std::vector<Segment> segments, std::span<const float> input,
   std::vector<float*> buffers(values_.size());
   int rows = 0;
   for (const Segment& segment : segments) rows += rows_of(segment, kAllRows);
-  const int counter_rows = round_up(rows, kLanes);  // so that the counters of two pieces share no cache line
+  const int counter_rows = round_up(rows, kLanes);  // so that in decoding, each piece has a cache line to count in
   Arrivals arrivals(size_t(most_counters_) * counter_rows);
   const Frame frame{kernels_,     *pool_,   segments,   buffers,  cache_groups_, states_.data(),
                     state_bytes_, scratch_, followers_, arrivals, counter_rows};
@@ -235,9 +236,9 @@ void Program::run(std::vector<Segment> segments, std::span<const float> input,
   if (input_) buffers[input_->id] = const_cast<float*>(input.data());  // operations write only to their results
 
   using Clock = std::chrono::steady_clock;
-  for (size_t i = 0; i < stages_.size(); ++i) {
+  for (size_t i = 0; i < fused_.size(); ++i) {
     const auto started = seconds_.empty() ? Clock::time_point() : Clock::now();
-    if (stages_[i].leader().is_needed(frame)) stages_[i].leader().run(frame);
+    if (fused_[i].leader().is_needed(frame)) fused_[i].leader().run(frame);
     if (!seconds_.empty()) seconds_[i] += std::chrono::duration<double>(Clock::now() - started).count();
   }
 }
@@ -246,8 +247,8 @@ std::map<std::string, double> Program::take_profile() {
   require(finished_, "the program is not finished");
   const std::lock_guard lock(pool_->owner());
   std::map<std::string, double> by_kind;
-  for (size_t i = 0; i < seconds_.size(); ++i) by_kind[kind_of(stages_[i].leader())] += seconds_[i];
-  seconds_.assign(stages_.size(), 0);
+  for (size_t i = 0; i < seconds_.size(); ++i) by_kind[kind_of(fused_[i].leader())] += seconds_[i];
+  seconds_.assign(fused_.size(), 0);
   return by_kind;
 }
 

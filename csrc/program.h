@@ -61,7 +61,7 @@ struct Frame {
   size_t state_bytes;
   Scratch& scratch;                                             // the running operation's own
   const std::vector<std::vector<const Piecewise*>>& followers;  // of each value
-  Arrivals& arrivals;                                           // theirs, as [counter][counter_rows]
+  Arrivals& arrivals;                                           // of the followers' pieces, as [piece][counter_rows]
   int counter_rows;
 
   int rows(const Value& value) const;
@@ -72,7 +72,7 @@ struct Frame {
   }
 
   // Says that a task has written this part of a value, and lets the operations that follow it go on.
-  // Tasks that share a row must report the same rows.
+  // Tasks that share a row must report the same rows, since they are counted together.
   void report(const Value& value, Range rows, Range columns) const;
 
   // Calls body(row) for each row, on several threads only if that repays a barrier.
@@ -107,7 +107,7 @@ class Program {
   // Recording. The functions in ops/ops.h build on these.
   Value new_value(int width, RowSet row_set);
   void append(std::unique_ptr<Operation> operation, std::vector<Value> inputs, std::vector<Value> results);
-  // It joins the stage that writes the last of its inputs, if it can.
+  // It joins the operation that writes the last of its inputs, if that one reports what it writes.
   void append_piecewise(std::unique_ptr<Piecewise> operation, std::vector<Value> inputs, Value result);
   Value input(int width);                  // what the caller supplies for each row; a program has at most one
   KvLayer reserve_in_page(KvLayer layer);  // returns it with its group and offsets
@@ -121,7 +121,8 @@ class Program {
   // Runs one step on at most so many threads. outputs[i] receives the rows wanted for output i, segment after segment.
   void run(std::vector<Segment> segments, std::span<const float> input, const std::vector<std::span<float>>& outputs,
            int threads);
-  // The seconds that each kind of operation has taken since the last call. The first call starts the clocks.
+  // The seconds that each kind of operation has taken since the last call, with those of the operations that ran
+  // in its tasks. The first call starts the clocks.
   std::map<std::string, double> take_profile();
   std::span<uint8_t> page(int cache_group, int index);
   std::span<uint8_t> state(int slot);
@@ -145,7 +146,7 @@ class Program {
   };
 
   void check_inputs(const std::vector<Value>& inputs) const;
-  void add_to_stage(size_t stage, std::unique_ptr<Operation> operation, std::vector<Value> results);
+  void fuse_into(size_t index, std::unique_ptr<Operation> operation, std::vector<Value> results);
   void assign_slots();
   void check(const std::vector<Segment>& segments) const;
   const KvLayer& checked_layer(int index, std::span<const int32_t> pages, size_t slots) const;
@@ -155,11 +156,11 @@ class Program {
 
   const Kernels& kernels_;
   std::shared_ptr<ThreadPool> pool_;
-  std::vector<Fused> stages_;
-  std::vector<double> seconds_;  // of each stage; empty until a profile is asked for
+  std::vector<Fused> fused_;
+  std::vector<double> seconds_;  // of each of those; empty until a profile is asked for
   int most_counters_ = 0;
   std::vector<Value> values_;
-  std::vector<int> stage_of_;  // that writes each value; the input has none
+  std::vector<int> writer_of_;  // each value's index in fused_; the input has none
   std::vector<std::vector<const Piecewise*>> followers_;
   std::vector<Value> outputs_;
   std::optional<Value> input_;

@@ -229,8 +229,9 @@ template <class Format, int Rows, int Panels, int PrefetchBytes, bool IsWholeStr
 template <class Format, TileShape Tile, int PrefetchBytes>
 void multiply_integers(const IntegerProduct& product, int rows, const Prefetch& ahead) {
   // A lone row loses up to 8% to the test for a slice's end, so whole strips get a loop without it.
-  if (rows == 1 && product.panels == kStripPanels)
-    return integer_tile<Format, 1, Tile.panels, PrefetchBytes, true>(product, ahead);
+  if constexpr (Tile.panels < kStripPanels)
+    if (rows == 1 && product.panels == kStripPanels)
+      return integer_tile<Format, 1, Tile.panels, PrefetchBytes, true>(product, ahead);
   with_constant<Tile.rows>(
       rows, [&](auto height) { integer_tile<Format, height, Tile.panels, PrefetchBytes, false>(product, ahead); });
 }

@@ -25,13 +25,13 @@ int rows_per_task(int rows, int slices, int threads) {
   return round_up(ceil_div(rows, std::max(ceil_div(rows, kTaskRows), wanted)), kFewestRows);
 }
 
-// Records x as Activations for weights of this format.
+// Records x as Activations for weights of this format. They are not in rows, so only a product may read them.
+// Each call takes memory of its own from the time that x is written.
 Value laid_out(Program& program, Value x, const FormatKernels& format) {
   const auto body = [x, prepare = format.prepare_row](const Frame& frame, const Value& out, int row, Range columns) {
     const Activations all{reinterpret_cast<uint8_t*>(frame.row(out, 0)), frame.rows(out)};
-    // A span's rows go on where those of the span before ended.
-    const int place = columns.first / kSpan * all.rows + row;
-    prepare(frame.row(x, row) + columns.first, columns.size(), all, place);
+    const int first_span = columns.first / kSpan;
+    prepare(frame.row(x, row) + columns.first, columns.size(), all, first_span * all.rows + row);
   };
   return record_piecewise(program, {x}, int(activation_bytes(1, x.width) / sizeof(float)), kSpan, body);
 }
