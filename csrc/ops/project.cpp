@@ -25,11 +25,15 @@ int rows_per_task(int rows, int slices, int threads) {
   return round_up(ceil_div(rows, std::max(ceil_div(rows, kTaskRows), wanted)), kFewestRows);
 }
 
+Activations activations_in(const Frame& frame, const Value& layout) {
+  return {reinterpret_cast<uint8_t*>(frame.row(layout, 0)), frame.rows(layout)};
+}
+
 // Records x as Activations for weights of this format. They are not in rows, so only a product may read them.
 // Each call takes memory of its own from the time that x is written.
 Value laid_out(Program& program, Value x, const FormatKernels& format) {
   const auto body = [x, prepare = format.prepare_row](const Frame& frame, const Value& out, int row, Range columns) {
-    const Activations all{reinterpret_cast<uint8_t*>(frame.row(out, 0)), frame.rows(out)};
+    const Activations all = activations_in(frame, out);
     const int first_span = columns.first / kSpan;
     prepare(frame.row(x, row) + columns.first, columns.size(), all, first_span * all.rows + row);
   };
@@ -68,18 +72,13 @@ class Product : public Operation {
     return width;
   }
 
-  // Calls body(task, input) for each task, where input(projection) gives that one's Activations.
   template <class Body>
   void for_each_task(const Frame& frame, int slices, size_t bytes, const Body& body) const {
     const int rows = frame.rows(inputs[0]);
-    const auto input = [&](size_t projection) {
-      return Activations{reinterpret_cast<uint8_t*>(frame.row(inputs[projection], 0)), rows};
-    };
     const int run_rows = rows_per_task(rows, slices, frame.pool.active());
     const auto run_task = [&](int index, int) {
       const int first_row = index / slices * run_rows;
-      const Task task{index % slices, first_row, std::min(run_rows, rows - first_row)};
-      body(task, input);
+      body(Task{index % slices, first_row, std::min(run_rows, rows - first_row)});
     };
     frame.pool.run(ceil_div(rows, run_rows) * slices, run_task, bytes);
   }
@@ -87,9 +86,10 @@ class Product : public Operation {
   // Calls body(task, multiply), where multiply(projection, first channel, sums) computes the task's rows.
   template <class Body>
   void for_each_slice(const Frame& frame, int slices, int width, const Body& body) const {
-    for_each_task(frame, slices, bytes_, [&](const Task& task, const auto& input) {
+    for_each_task(frame, slices, bytes_, [&](const Task& task) {
       body(task, [&](size_t projection, int first, float* sums) {
-        matrix(projection).multiply({first, width}, input(projection), task.first_row, task.rows, sums);
+        const Activations input = activations_in(frame, inputs[projection]);
+        matrix(projection).multiply({first, width}, input, task.first_row, task.rows, sums);
       });
     });
   }
@@ -151,7 +151,8 @@ class Logits : public Product {
       std::fill(frame.row(out, 0), frame.row(out, frame.rows(out)), -std::numeric_limits<float>::infinity());
     if (whole + pairs == 0) return;
     const size_t bytes = table.bytes() / table.strips() * (whole + panels.size() * kLanes / strip_width());
-    for_each_task(frame, whole + pairs, bytes, [&](const Task& task, const auto& input) {
+    const Activations input = activations_in(frame, inputs[0]);
+    for_each_task(frame, whole + pairs, bytes, [&](const Task& task) {
       alignas(64) float sums[kTaskRows * kMaxStrip];
       const auto store = [&](const float* own, int column, int width) {
         frame.kernels.store_strip(own, task.rows, std::min(width, out.width - column), nullptr, nullptr,
@@ -159,13 +160,13 @@ class Logits : public Product {
       };
       if (task.slice < whole) {
         const int column = strips[task.slice] * strip_width();
-        table.multiply({column, strip_width()}, input(0), task.first_row, task.rows, sums);
+        table.multiply({column, strip_width()}, input, task.first_row, task.rows, sums);
         store(sums, column, strip_width());
       } else {
         // Each of the two streams goes on where the last task's ended, as far as the panels allow.
         const size_t pair = task.slice - whole;
         const int first = panels[pair], second = panels[std::min(pair + pairs, panels.size() - 1)];
-        table.multiply_pair(first, second, input(0), task.first_row, task.rows, sums);
+        table.multiply_pair(first, second, input, task.first_row, task.rows, sums);
         store(sums, first * kLanes, kLanes);
         if (pair + pairs < panels.size()) store(sums + kLanes, second * kLanes, kLanes);
       }
