@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +13,13 @@ from numpy.typing import NDArray
 
 from forerun._native import ThreadPool
 from forerun.backends.ops import Network, Program, Segment
-from forerun.backends.pytorch.layout import slots_of
+from forerun.backends.pytorch.kv_cache import PagedKvLayer
+from forerun.backends.pytorch.layout import StepLayout, slots_of
+from forerun.backends.pytorch.replay import Replays, has_graphs, is_short
+from forerun.backends.pytorch.rowwise import DeviceRows
 from forerun.backends.pytorch.slabs import Slabs
 from forerun.backends.pytorch.step import Memory, Step
+from forerun.backends.pytorch.uploads import Uploads
 from forerun.backends.pytorch.weights import DeviceWeights
 from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import Floats
@@ -40,11 +45,17 @@ def within_memory(device: torch.device, advice: str = "Lower ctx_size (-c) or ba
         raise
 
 
+class _Computed(NamedTuple):
+    outputs: Mapping[str, DeviceRows]
+    queries: Mapping[PagedKvLayer, DeviceRows]
+
+
 class TorchProgram:
     pool: ThreadPool | None = None
 
     def __init__(self, network: Network, weights: DeviceWeights, memory: Memory) -> None:
         self._network, self._weights, self._memory, self.device = network, weights, memory, weights.device
+        self._replays = Replays[_Computed](self.device) if has_graphs(self.device) else None
         guarded = within_memory(self.device)
         self.copy_state = guarded(memory.states.copy)
         self.dump_state = guarded(memory.states.dump)
@@ -72,9 +83,12 @@ class TorchProgram:
             for group, slabs in enumerate(self._memory.pages):
                 slabs.reach(max(max(segment.tables[group][1]) for segment in segments))
             self._memory.states.reach(max(segment.state.slot for segment in segments))
-            outputs = self._network.forward(step := Step(segments, self._weights, self._memory))
-            arrays = to_host([rows.data for rows in (*outputs.values(), *step.queries.values())])
-        for (layer, rows), queries in zip(step.queries.items(), arrays[len(outputs) :], strict=True):
+            if self._replays and is_short(segments):
+                outputs, noted = self._replays.run(segments, self._memory.moves, self._forward)
+            else:
+                outputs, noted = self._forward(Uploads(StepLayout(segments), self.device))
+            arrays = to_host([rows.data for rows in (*outputs.values(), *noted.values())])
+        for (layer, rows), queries in zip(noted.items(), arrays[len(outputs) :], strict=True):
             for segment, own in zip(segments, np.split(queries, np.cumsum(rows.counts)[:-1]), strict=True):
                 if segment.queries is not None:
                     segment.queries[:, layer.queries] = own
@@ -95,6 +109,10 @@ class TorchProgram:
         hidden = keys.new_ones(len(queries), cached, dtype=torch.bool).triu(cached - len(queries) + 1)
         scores = (own.scale * torch.einsum("qhgd,khd->hgqk", grouped, keys)).masked_fill(hidden, -torch.inf)
         return to_host([scores.softmax(3).sum(2).mean(1)])[0]
+
+    def _forward(self, uploads: Uploads) -> _Computed:
+        step = Step(uploads, self._weights, self._memory)
+        return _Computed(self._network.forward(step), step.queries)
 
     def _by_head(self, pages: Sequence[int], slots: NDArray[np.int32]) -> list[torch.Tensor]:
         return [

@@ -1,17 +1,18 @@
-"""Where a step's rows lie: indices that are worked out once on the host, and serve every layer."""
+"""Where a step's rows lie: all that the host works out from its segments, once for every layer."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from forerun.backends.file_table import FileTable
 from forerun.backends.ops import NO_PAGE, PAGE_TOKENS, UNDO_TOKENS, Segment
 
-_SHORT_CONTEXT = 511
+Arrays: TypeAlias = list[NDArray[Any]]
+
+_SHORT_CONTEXT = 512
 
 
 def slots_of(pages: Sequence[int], places: NDArray[Any]) -> NDArray[Any]:
@@ -24,75 +25,81 @@ def _held_slots(pages: Sequence[int], places: NDArray[Any]) -> NDArray[Any]:
     return slots_of(pages, np.maximum(places, pages.count(NO_PAGE) * PAGE_TOKENS))
 
 
-class Group(NamedTuple):
-    """Sequences that attend in one call, padded with copies of their last row and slot."""
-
-    rows: torch.Tensor  # [sequences, queries]
-    slots: torch.Tensor  # [sequences, keys]
-    visible: torch.Tensor  # [sequences, 1, queries, keys]
-
-
-class Timeline(NamedTuple):
-    """For each sequence, the unsettled tokens from before the pass and then the new ones, padded to one length."""
-
-    slots: torch.Tensor
-    started: torch.Tensor  # false if the slot still holds another sequence's state
-    sources: torch.Tensor  # [sequences, times], into the sequences' logs and then the step's rows
-    real: torch.Tensor  # [sequences, times]
-    settling: torch.Tensor  # how many of each sequence's times are folded in for good
-    rows: torch.Tensor  # where the step's rows are among [sequences * times]
+def _rounded_up(length: int) -> int:
+    return max(_SHORT_CONTEXT, 1 << (length - 1).bit_length())
 
 
 class StepLayout:
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments, self._device = segments, device
+    """With `rounds_up`, contexts are padded to a power of two, so that many steps have arrays of the same shapes."""
+
+    def __init__(self, segments: Sequence[Segment], *, rounds_up: bool = False) -> None:
+        self._segments, self._rounds_up = segments, rounds_up
         self.counts = tuple(len(segment.tokens) for segment in segments)
-        self._groups: dict[tuple[tuple[int, ...], int], tuple[list[Group], torch.Tensor]] = {}
-        self._new_slots: dict[int, torch.Tensor] = {}
+        self.notes_queries = any(segment.queries is not None for segment in segments)
+        wanted = tuple(tuple(segment.wanted.items()) for segment in segments)
+        self.outline = self.counts, wanted, self.notes_queries  # all that an operation may branch on
 
-    def upload(self, values: ArrayLike) -> torch.Tensor:
-        return torch.tensor(np.asarray(values), device=self._device)
+    def wanted(self, outputs: Sequence[str]) -> tuple[int, ...]:
+        return tuple(max(segment.wanted.get(name, 0) for name in outputs) for segment in self._segments)
 
-    def pick(self, have: Sequence[int], want: Sequence[int], *, last: bool) -> torch.Tensor:
+    def constant(self, values: tuple[float, ...]) -> Arrays:
+        return [np.array(values)]
+
+    def tokens(self) -> Arrays:
+        return [np.array([token for segment in self._segments for token in segment.tokens])]
+
+    def features(self, width: int) -> Arrays:
+        given = (
+            np.zeros((len(s.tokens), width), np.float32) if s.features is None else s.features for s in self._segments
+        )
+        return [np.concatenate(list(given))]
+
+    def file_rows(self, table: FileTable) -> Arrays:
+        return [table.rows(self._segments)]
+
+    def positions(self) -> Arrays:
+        return [np.concatenate([s.position - s.renumbered + np.arange(len(s.tokens)) for s in self._segments])]
+
+    def places(self, counts: tuple[int, ...]) -> Arrays:
+        """Of each row in its segment."""
+        return [np.concatenate([np.arange(count) for count in counts])]
+
+    def picked(self, have: tuple[int, ...], want: tuple[int, ...], last: bool) -> Arrays:
         """The last or the first rows of each segment."""
         starts = np.cumsum(have) - (want if last else have)
-        return self.upload(np.concatenate([np.arange(start, start + n) for start, n in zip(starts, want, strict=True)]))
+        return [np.concatenate([np.arange(start, start + n) for start, n in zip(starts, want, strict=True)])]
 
-    def new_slots(self, cache_group: int) -> torch.Tensor:
-        if cache_group not in self._new_slots:
-            slots = []
-            for segment in self._segments:
-                cached, pages = segment.tables[cache_group]
-                slots.append(slots_of(pages, cached + np.arange(len(segment.tokens))))
-            self._new_slots[cache_group] = self.upload(np.concatenate(slots))
-        return self._new_slots[cache_group]
+    def new_slots(self, cache_group: int) -> Arrays:
+        slots = []
+        for segment in self._segments:
+            cached, pages = segment.tables[cache_group]
+            slots.append(slots_of(pages, cached + np.arange(len(segment.tokens))))
+        return [np.concatenate(slots)]
 
-    def groups(self, counts: tuple[int, ...], cache_group: int) -> tuple[list[Group], torch.Tensor]:
-        """For queries of each segment's last rows; and where those are among the groups' padded rows."""
-        if (counts, cache_group) not in self._groups:
-            alike = defaultdict[tuple[bool, int], list[int]](list)  # so that padding wastes little
-            cached, pages = zip(*(segment.tables[cache_group] for segment in self._segments), strict=True)
-            lengths = np.add(cached, self.counts)
-            for index in np.flatnonzero(counts).tolist():
-                alike[counts[index] > UNDO_TOKENS + 1, max(_SHORT_CONTEXT, int(lengths[index])).bit_length()].append(
-                    index
-                )
-            groups, places, taken = [], np.zeros(sum(counts), np.int64), 0
-            for members in alike.values():
-                asking, ends, length = (np.array(each)[members, None] for each in (counts, np.cumsum(counts), lengths))
-                before_end = np.minimum(np.arange(asking.max()) - asking, -1)
-                keys = np.minimum(np.arange(length.max()), length - 1)
-                slots = [_held_slots(pages[index], own) for index, own in zip(members, keys, strict=True)]
-                seen = self.upload(length + before_end)[:, None, :, None]
-                visible = torch.arange(keys.shape[1], device=self._device) <= seen
-                groups.append(Group(self.upload(ends + before_end), self.upload(slots), visible))
-                places[(ends + before_end).ravel()] = taken + np.arange(before_end.size)
-                taken += before_end.size
-            self._groups[counts, cache_group] = groups, self.upload(places)
-        return self._groups[counts, cache_group]
+    def groups(self, counts: tuple[int, ...], cache_group: int) -> Arrays:
+        """Sequences that attend in one call, with each segment's last rows, padded with their last row and slot.
 
-    @cached_property
-    def timeline(self) -> Timeline:
+        First, where those rows are among the groups' padded ones. Then three arrays for each group: its rows and
+        the last key that each sees, both [sequences, queries], and its slots, [sequences, keys].
+        """
+        alike = defaultdict[tuple[bool, int], list[int]](list)  # so that padding wastes little
+        cached, pages = zip(*(segment.tables[cache_group] for segment in self._segments), strict=True)
+        lengths = np.add(cached, self.counts)
+        for index in np.flatnonzero(counts).tolist():
+            alike[counts[index] > UNDO_TOKENS + 1, _rounded_up(int(lengths[index]))].append(index)
+        groups, places, taken = [], np.zeros(sum(counts), np.int64), 0
+        for (_, rounded), members in alike.items():
+            asking, ends, length = (np.array(each)[members, None] for each in (counts, np.cumsum(counts), lengths))
+            before_end = np.minimum(np.arange(asking.max()) - asking, -1)
+            keys = np.minimum(np.arange(rounded if self._rounds_up else length.max()), length - 1)
+            slots = [_held_slots(pages[index], own) for index, own in zip(members, keys, strict=True)]
+            groups += [ends + before_end, length + before_end, np.array(slots)]
+            places[(ends + before_end).ravel()] = taken + np.arange(before_end.size)
+            taken += before_end.size
+        return [places, *groups]
+
+    def timeline(self) -> Arrays:
+        """The fields of a Timeline."""
         slots, settled, settles = np.array([segment.state for segment in self._segments]).T
         counts = np.array(self.counts)[:, None]
         replayed = (np.array([segment.position for segment in self._segments]) - settled)[:, None]
@@ -100,4 +107,4 @@ class StepLayout:
         new = len(slots) * UNDO_TOKENS + np.cumsum(counts)[:, None] + np.minimum(times - replayed - counts, -1)
         real = times < replayed + counts
         sources, rows = np.where(times < replayed, logs + times, new), np.flatnonzero(real & (times >= replayed))
-        return Timeline(*map(self.upload, (slots, settled > 0, sources, real, settles - settled, rows)))
+        return [slots, settled > 0, sources, real, settles - settled, rows]

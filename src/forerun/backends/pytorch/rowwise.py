@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from forerun.backends.graph import Activation, Expert, Gating, Linear, Routing
 from forerun.backends.pytorch.weights import DeviceWeights
@@ -18,6 +19,13 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),
 }
+# Not cuDNN's, which takes longer than a whole step to plan for each new length.
+_ATTENTION_KERNELS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
 
 
 @dataclass(frozen=True)
@@ -39,13 +47,14 @@ def attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scale: float, sinks: torch.Tensor | None
 ) -> torch.Tensor:
     """`sinks` has a logit for each head and query. It becomes the bias of one more key and value, both zero."""
-    if sinks is None:
-        return functional.scaled_dot_product_attention(q, k, v, visible, scale=scale)
-    shape = q.shape[:3]
-    biases = q.new_zeros(*shape, k.shape[2]).masked_fill(~visible, -torch.inf)
-    biases = torch.cat([biases, sinks.to(q.dtype).expand(shape)[..., None]], 3)
-    k, v = (functional.pad(part, (0, 0, 0, 1)) for part in (k, v))
-    return functional.scaled_dot_product_attention(q, k, v, biases, scale=scale)
+    mask = visible
+    if sinks is not None:
+        shape = q.shape[:3]
+        biases = q.new_zeros(*shape, k.shape[2]).masked_fill(~visible, -torch.inf)
+        mask = torch.cat([biases, sinks.to(q.dtype).expand(shape)[..., None]], 3)
+        k, v = (functional.pad(part, (0, 0, 0, 1)) for part in (k, v))
+    with sdpa_kernel(_ATTENTION_KERNELS):
+        return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
 def _gated(gate: torch.Tensor, up: torch.Tensor, kind: Gating) -> torch.Tensor:

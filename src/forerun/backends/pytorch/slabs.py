@@ -11,6 +11,7 @@ class Slabs:
     def __init__(self, device: torch.device, limit: int) -> None:
         self._device, self._limit, self._size = device, max(1, limit), 1
         self._tensors: list[torch.Tensor] = []
+        self.moves = 0  # how often the tensors have changed their addresses
 
     def __getitem__(self, handle: int) -> torch.Tensor:
         return self._tensors[handle]
@@ -22,6 +23,7 @@ class Slabs:
     def reach(self, index: int) -> None:
         if index >= self._size:
             size = min(self._limit, max(index + 1, 2 * self._size))
+            self.moves += 1
             for handle, tensor in enumerate(self._tensors):
                 grown = tensor.new_zeros((size, *tensor.shape[1:]))
                 grown[: self._size] = tensor[: self._size]

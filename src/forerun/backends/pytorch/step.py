@@ -1,20 +1,21 @@
 """The operations that depend on a step's segments. None of them reads a value back from the device."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 from forerun.backends.file_table import FileTable
 from forerun.backends.graph import DeltaRule, SelectiveScan
-from forerun.backends.ops import UNDO_TOKENS, Segment
+from forerun.backends.ops import UNDO_TOKENS
 from forerun.backends.pytorch import recurrent
 from forerun.backends.pytorch.kv_cache import PagedKvLayer
 from forerun.backends.pytorch.layout import StepLayout
 from forerun.backends.pytorch.rowwise import DeviceRows, RowOps, angles_of, attend, scales_of
 from forerun.backends.pytorch.slabs import Slabs
+from forerun.backends.pytorch.uploads import Group, Timeline, Uploads
 from forerun.backends.pytorch.weights import DeviceWeights
 from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import Floats
@@ -33,6 +34,10 @@ class Memory:
     cache_groups: dict[int, int] = field(default_factory=dict)  # by window
     file_table: FileTable | None = None
 
+    @property
+    def moves(self) -> int:
+        return sum(slabs.moves for slabs in (*self.pages, self.states))
+
 
 def _before_own(causal: torch.Tensor) -> torch.Tensor:
     return functional.pad(causal, (0, 1))[..., 1:]
@@ -43,41 +48,39 @@ def _up_to_last(causal: torch.Tensor) -> torch.Tensor:
 
 
 class Step(RowOps):
-    def __init__(self, segments: Sequence[Segment], weights: DeviceWeights, memory: Memory) -> None:
+    def __init__(self, uploads: Uploads, weights: DeviceWeights, memory: Memory) -> None:
         super().__init__(weights)
-        self._segments, self._memory, self._layout = segments, memory, StepLayout(segments, weights.device)
+        self._uploads, self._layout, self._memory = uploads, uploads.layout, memory
         self._kv_calls = self._recurrent_calls = 0
         self._windows, self._cache_groups = memory.windows, memory.cache_groups
-        self._notes_queries = any(segment.queries is not None for segment in segments)
+        self._known_groups: dict[tuple[tuple[int, ...], int], tuple[list[Group], torch.Tensor]] = {}
         self.queries: dict[PagedKvLayer, DeviceRows] = {}  # if any segment wants them
 
     def input(self, width: int) -> DeviceRows:
-        given = (
-            np.zeros((len(s.tokens), width), np.float32) if s.features is None else s.features for s in self._segments
-        )
-        return DeviceRows(self._layout.upload(np.concatenate(list(given))), self._layout.counts)
+        return DeviceRows(self._uploads.one(StepLayout.features, width), self._layout.counts)
 
     def embed(self, table: Tensor) -> DeviceRows:
-        tokens = self._layout.upload([token for segment in self._segments for token in segment.tokens])
-        return DeviceRows(self._weights[table][tokens].float(), self._layout.counts)
+        return DeviceRows(self._weights[table][self._uploads.one(StepLayout.tokens)].float(), self._layout.counts)
 
     def embed_from_file(self, stored: Tensor) -> DeviceRows:
         self._memory.file_table = self._memory.file_table or FileTable(stored)
-        return DeviceRows(self._layout.upload(self._memory.file_table.rows(self._segments)), self._layout.counts)
+        return DeviceRows(self._uploads.one(StepLayout.file_rows, self._memory.file_table), self._layout.counts)
 
     def rope_angles(self, frequencies: Floats, scale: float) -> DeviceRows:
-        return DeviceRows(angles_of(self._positions(), self._layout.upload(frequencies), scale), self._layout.counts)
+        rates = self._uploads.one(StepLayout.constant, tuple(frequencies))
+        return DeviceRows(angles_of(self._uploads.one(StepLayout.positions), rates, scale), self._layout.counts)
 
     def position_scale(self, interval: int, weight: float) -> DeviceRows:
-        return DeviceRows(scales_of(self._positions(), interval, weight), self._layout.counts)
+        return DeviceRows(scales_of(self._uploads.one(StepLayout.positions), interval, weight), self._layout.counts)
 
     def select(self, x: DeviceRows, outputs: Sequence[str]) -> DeviceRows:
-        counts = tuple(max(segment.wanted.get(name, 0) for name in outputs) for segment in self._segments)
-        return x if counts == x.counts else DeviceRows(x.data[self._layout.pick(x.counts, counts, last=True)], counts)
+        if (counts := self._layout.wanted(outputs)) == x.counts:
+            return x
+        return DeviceRows(x.data[self._uploads.one(StepLayout.picked, x.counts, counts, True)], counts)
 
     def unselected(self, x: DeviceRows, output: str) -> DeviceRows:
-        counts = tuple(len(segment.tokens) - segment.wanted.get(output, 0) for segment in self._segments)
-        return DeviceRows(x.data[self._layout.pick(x.counts, counts, last=False)], counts)
+        counts = tuple(map(operator.sub, self._layout.counts, self._layout.wanted([output])))
+        return DeviceRows(x.data[self._uploads.one(StepLayout.picked, x.counts, counts, False)], counts)
 
     def attention(
         self,
@@ -115,7 +118,7 @@ class Step(RowOps):
     ) -> DeviceRows:
         lender = self._memory.kv_layers[layer]
         rows = torch.cat([part.data.unflatten(1, (lender.kv_heads, -1)) for part in (keys, values)], 2)
-        lender.write(rows, self._layout.new_slots(self._cache_groups[self._windows[lender]]))
+        lender.write(rows, self._uploads.one(StepLayout.new_slots, self._cache_groups[self._windows[lender]]))
         sight = None if causal else _up_to_last
         return self._attend(queries, lender, slice(lender.key_dim, None), scale, sinks=sinks, sight=sight, most=window)
 
@@ -126,7 +129,7 @@ class Step(RowOps):
         count, width = taps.shape
         by_tap = corrections.data.unflatten(1, (count, -1))
         weights = self._weights[taps].float() + by_tap.repeat_interleave(width // by_tap.shape[2], 2)
-        places = self._layout.upload(np.concatenate([np.arange(rows) for rows in x.counts]))[:, None]
+        places = self._uploads.one(StepLayout.places, x.counts)[:, None]
         earlier = [x.data.roll(tap, 0).where(places >= tap, 0) for tap in range(count)]
         return replace(x, data=(weights * torch.stack(earlier, 1)).sum(1))
 
@@ -143,7 +146,7 @@ class Step(RowOps):
     def choose_keys(self, queries: DeviceRows, keys: DeviceRows, weights: DeviceRows, count: int) -> DeviceRows:
         layer = self._cache([keys.data[:, None]], 0, 1)
         by_head = queries.data.unflatten(1, (-1, layer.key_dim))
-        groups, places = self._layout.groups(queries.counts, self._cache_groups[0])
+        groups, places = self._groups(queries.counts, 0)
         chosen = [by_head.new_empty(0, count)]
         for rows, slots, visible in groups:
             products = by_head[rows] @ layer.read(torch.float32, slots)[:, None, :, 0].mT
@@ -164,14 +167,14 @@ class Step(RowOps):
 
     def convolve(self, x: DeviceRows, taps: Tensor, bias: Tensor | None, silu: bool) -> DeviceRows:
         def run(state: torch.Tensor, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return recurrent.convolve(state, inputs, self._weights[taps], self._layout.timeline.settling)
+            return recurrent.convolve(state, inputs, self._weights[taps], self._timeline.settling)
 
         out = self._recur(x, (taps.shape[1] - 1, taps.shape[0]), run).data
         out = out + self._weights[bias] if bias else out
         return replace(x, data=functional.silu(out) if silu else out)
 
     def selective_scan(self, vkq: DeviceRows, step_logits: DeviceRows, scan: SelectiveScan) -> DeviceRows:
-        width, heads, timeline = scan.groups * scan.key_dim, step_logits.data.shape[1], self._layout.timeline
+        width, heads, timeline = scan.groups * scan.key_dim, step_logits.data.shape[1], self._timeline
         values = vkq.data.shape[1] - 2 * width
 
         def run(state: torch.Tensor, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -189,8 +192,9 @@ class Step(RowOps):
     def delta_rule(
         self, qkv: DeviceRows, step_logits: DeviceRows, strength_logits: DeviceRows, rule: DeltaRule
     ) -> DeviceRows:
-        width, heads, timeline = rule.key_heads * rule.key_dim, len(rule.key_head_of), self._layout.timeline
-        values, key_head_of = qkv.data.shape[1] - 2 * width, self._layout.upload(rule.key_head_of)
+        width, heads, timeline = rule.key_heads * rule.key_dim, len(rule.key_head_of), self._timeline
+        values = qkv.data.shape[1] - 2 * width
+        key_head_of = self._uploads.one(StepLayout.constant, tuple(rule.key_head_of))
 
         def run(state: torch.Tensor, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             q, k, v, steps, strengths = inputs.split([width, width, values, heads, heads], 2)
@@ -206,9 +210,17 @@ class Step(RowOps):
 
         return self._recur(self.concat(qkv, step_logits, strength_logits), (heads, rule.key_dim, values // heads), run)
 
-    def _positions(self) -> torch.Tensor:
-        own = [segment.position - segment.renumbered + np.arange(len(segment.tokens)) for segment in self._segments]
-        return self._layout.upload(np.concatenate(own))
+    @property
+    def _timeline(self) -> Timeline:
+        return Timeline(*self._uploads.all(StepLayout.timeline))
+
+    def _groups(self, counts: tuple[int, ...], window: int) -> tuple[list[Group], torch.Tensor]:
+        """And where the rows are among the groups' padded ones."""
+        if (counts, window) not in self._known_groups:
+            places, *parts = self._uploads.all(StepLayout.groups, counts, self._cache_groups[window])
+            groups = [Group.of(*parts[first : first + 3]) for first in range(0, len(parts), 3)]
+            self._known_groups[counts, window] = groups, places
+        return self._known_groups[counts, window]
 
     def _cache(self, parts: list[torch.Tensor], query_width: int, scale: float, window: int = 0) -> PagedKvLayer:
         group = self._cache_groups.setdefault(window, len(self._cache_groups))
@@ -218,12 +230,12 @@ class Step(RowOps):
             columns = slice(first, first + query_width)
             layers.append(PagedKvLayer(memory.pages[group], memory.kv_type, parts[0].shape[1], widths, columns, scale))
         layer, self._kv_calls = layers[self._kv_calls], self._kv_calls + 1
-        layer.write(torch.cat(parts, 2), self._layout.new_slots(group))
+        layer.write(torch.cat(parts, 2), self._uploads.one(StepLayout.new_slots, group))
         self._windows[layer] = window
         return layer
 
     def _note(self, layer: PagedKvLayer, queries: DeviceRows) -> None:
-        if self._notes_queries:
+        if self._layout.notes_queries:
             self.queries[layer] = queries
 
     def _attend(
@@ -242,7 +254,7 @@ class Step(RowOps):
         window = min(filter(None, (self._windows[layer], most)), default=0)
         dtype = torch.float32 if self._memory.kv_type == "f32" else self._weights.half
         by_head = queries.data.unflatten(1, (layer.kv_heads, -1, layer.key_dim)).to(dtype)
-        groups, places = self._layout.groups(queries.counts, self._cache_groups[self._windows[layer]])
+        groups, places = self._groups(queries.counts, self._windows[layer])
         sharing = by_head.shape[2]
         outputs = [by_head.new_empty(0, layer.kv_heads * sharing * len(range(sum(layer.widths))[values]))]
         for rows, slots, causal in groups:
@@ -268,7 +280,7 @@ class Step(RowOps):
         run: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
     ) -> DeviceRows:
         """Replays each sequence's log from its settled state, goes on with the new rows, and logs the unsettled."""
-        slabs, handles, timeline = self._memory.states, self._memory.recurrences, self._layout.timeline
+        slabs, handles, timeline = self._memory.states, self._memory.recurrences, self._timeline
         if self._recurrent_calls == len(handles):
             handles.append(
                 (slabs.add(state_shape, torch.float32), slabs.add((UNDO_TOKENS, x.data.shape[1]), torch.float32))
