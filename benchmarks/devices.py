@@ -44,7 +44,8 @@ def main() -> None:
 
     def theirs(prompts: list[list[int]]) -> object:
         ids = torch.tensor(prompts, device=device)
-        return peer.generate(ids, do_sample=False, min_new_tokens=count, max_new_tokens=count).tolist()
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        return peer.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths).tolist()
 
     table_head(f"Streams on {device}", "Tokens/s", "Against transformers")
     for streams in (1, 16):

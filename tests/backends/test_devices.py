@@ -1,4 +1,4 @@
-"""The PyTorch back end as a product. Its accelerators' tests skip where there is none."""
+"""The PyTorch back end as a product."""
 
 import gc
 import subprocess
@@ -14,20 +14,17 @@ from forerun import LLM, ArgumentError, NotEnoughMemoryError
 from forerun.backends import devices
 from forerun.backends.pytorch import backend, slabs, weights
 from forerun.backends.pytorch.rowwise import DeviceRows, RowOps
+from support.devices import TORCH_DEVICES
 from support.drafting import FEW_TOKENS
 from support.eagle3 import Head
-from support.tiny import random_ids
+from support.tiny import VARIANTS, random_ids, reference_logits
 from support.training import train
 
 FAMILIES = ["llama", "qwen3_5", "deepseek_v3", "glm4_moe"]
 
 
-@pytest.fixture(params=["torch-cpu", "gpu"])
+@pytest.fixture(params=TORCH_DEVICES)
 def device(request):
-    try:
-        devices.torch_device(request.param)
-    except ArgumentError as error:
-        pytest.skip(str(error))
     return request.param
 
 
@@ -170,6 +167,21 @@ def test_half_precision_stays_close(tiny_gguf, device, monkeypatch):
     ids, path = random_ids(40), tiny_gguf(quant="q8_0")
     ours, native = LLM(path, device=device).logits(ids), LLM(path).logits(ids)
     assert 0 < np.linalg.norm(ours - native) < 0.08 * np.linalg.norm(native)
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [(name, variant) for name in TORCH_DEVICES for variant in (VARIANTS if name == "gpu" else FAMILIES[:2])],
+)
+def test_half_precision_is_as_close_as_that_of_transformers(tiny, monkeypatch, name, variant):
+    if name == "torch-cpu":
+        monkeypatch.setattr(weights, "half_type", lambda device: torch.bfloat16)
+    folder, ids = tiny(variant, dtype=torch.bfloat16), random_ids(100)
+    theirs = reference_logits(folder, ids, dtype=torch.bfloat16, experts_implementation="eager")
+    exact, ours = reference_logits(folder, ids), LLM(folder, device=name).logits(ids)
+    # Medians, since rounding sends a few tokens to other experts.
+    our_error, their_error = (np.median(np.linalg.norm(each - exact, axis=1)) for each in (ours, theirs))
+    assert 0.1 * their_error < our_error < 1.2 * their_error
 
 
 def test_a_head_that_was_trained_on_a_device_drafts_on_the_cpu(tiny, tmp_path, device):

@@ -17,10 +17,10 @@ from forerun.backends.recorder import Recording
 from forerun.checkpoint.tensor import Tensor
 from forerun.checkpoint.types import WeightType
 from forerun.models.model_spec import ModelSpec
+from support.devices import DEVICES
 from support.networks import Loaded
 
 WIDTH, ROWS = 24, 9
-DEVICES = ["cpu", "torch-cpu"]
 ACTIVATIONS = {
     "silu": functional.silu,
     "sigmoid": torch.sigmoid,

@@ -16,6 +16,7 @@ from forerun.cache.boundaries import Boundaries, Excerpt, Text
 from forerun.cache.folder import Entry, Folder
 from forerun.cache.scope import Scope
 from support.caching import MODELS, ids, timings, warm_and_cold
+from support.devices import TORCH_DEVICES
 from support.pools import assert_nothing_is_lost
 from support.tiny import edit_json
 
@@ -41,7 +42,7 @@ def files(folder):
     return sorted((folder / "forerun-prompts").iterdir())
 
 
-@pytest.mark.parametrize("options", [{}, {"cache_ram": 0}, {"device": "torch-cpu"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"cache_ram": 0}, *({"device": name} for name in TORCH_DEVICES)], ids=str)
 @pytest.mark.parametrize(("variant", "layers", "spec_type"), MODELS)
 def test_a_turn_after_a_restart_computes_only_the_new_exchange(tiny, folder, variant, layers, spec_type, options):
     def turn(prompt):

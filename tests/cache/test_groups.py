@@ -20,6 +20,7 @@ from forerun.runner.kv_sizes import page_bytes_by_window
 from forerun.runner.memory import MemoryPlan, plan_memory
 from support.caching import OPTIONS, ids, timings, warm_and_cold
 from support.clef import QUESTIONS, STATE
+from support.devices import DEVICES
 from support.mixed import FAMILY, LAYOUTS, reference_logits, toy_from
 from support.pools import assert_nothing_is_lost
 from support.stepping import Passes
@@ -62,7 +63,7 @@ def plan(monkeypatch, context, pages, cache_bytes=1 << 30, window_pages=TIGHT):
     )
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_logits_are_those_of_transformers(tiny, toy, poisoned, name, device):
     text = ids(700)
@@ -161,7 +162,7 @@ def test_any_mix_of_conversations_gets_its_cold_replies(toy, poisoned, monkeypat
         assert_nothing_is_lost(warm)
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_budget_governs_the_full_layers_while_the_others_slide(tiny, toy, poisoned, monkeypatch, device):
     llm = LLM(toy("mixed"), kv_budget=48, eviction="lru", kv_type="f32", device=device)
     passes, text = Passes(llm, monkeypatch), ids(300)

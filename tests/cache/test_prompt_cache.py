@@ -9,12 +9,13 @@ from forerun.loading import loader
 from forerun.models.eagle3 import Eagle3
 from forerun.runner.memory import MemoryPlan
 from support.caching import MODELS, OPTIONS, ids, timings, warm_and_cold
+from support.devices import DEVICES
 from support.eagle3 import Head
 from support.pools import assert_nothing_is_lost
 from support.tiny import edit_json, outcome
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("history", [5, 44, 300])
 @pytest.mark.parametrize(("variant", "layers", "spec_type"), MODELS)
 def test_a_second_turn_computes_only_the_new_exchange(tiny, variant, layers, spec_type, history, device):

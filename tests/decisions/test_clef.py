@@ -16,6 +16,7 @@ from forerun.models import clef_files
 from forerun.models.clef import ClefHead
 from forerun.models.model_spec import ModelSpec
 from support.clef import QUESTIONS, STATE, JointHead, flattened, prompt_of, reference_scores
+from support.devices import DEVICES
 from support.gguf_files import rewrite
 from support.tiny import edit_json, random_ids, reference_logits
 
@@ -47,7 +48,7 @@ def test_the_golden_cases(outside_data, form, kv_type, tolerance):
         assert flattened(response) == pytest.approx(flattened(case["response"]), abs=tolerance)
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_scores_equal_pytorchs_from_the_folder_and_from_gguf(clef, clef_gguf, exact, device):
     many = QUESTIONS | {"many": {"type": "choice", "criteria": [f"o{i}" for i in range(50 * (device == "cpu") + 1)]}}
     ids, tags = prompt_of(exact, STATE * 9, many)

@@ -16,6 +16,7 @@ from forerun.loading import loader, preload
 from forerun.runner.memory import MemoryPlan
 from support.caching import MODELS, OPTIONS, ids, timings, warm_and_cold
 from support.commands import forerun as run
+from support.devices import DEVICES, TORCH_DEVICES
 from support.evicting import inside
 from support.pools import assert_nothing_is_lost, runners
 from support.tiny import outcome
@@ -39,7 +40,7 @@ def eager(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", [*FAMILIES, "qwen3"])
 def test_attention_mass_is_that_of_transformers(tiny, variant, device):
     recorder, text = Recorder(), ids(319)
@@ -202,12 +203,13 @@ def test_after_a_hundred_turns_the_first_layer_is_as_if_the_survivors_were_the_t
     assert np.linalg.norm(long.rows[0] - fresh.rows[0]) < error * np.linalg.norm(fresh.rows[0])
 
 
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 @pytest.mark.parametrize("variant", FAMILIES)
-def test_renumbered_passes_agree_with_pytorch(tiny, variant):
+def test_renumbered_passes_agree_with_pytorch(tiny, variant, device):
     model = tiny(variant, max_position_embeddings=100)
     ours, theirs = (
-        LLM(model, kv_budget=40, kv_type="f32", eviction="lru", device=device).logits(ids(260))
-        for device in ("cpu", "torch-cpu")
+        LLM(model, kv_budget=40, kv_type="f32", eviction="lru", device=name).logits(ids(260))
+        for name in ("cpu", device)
     )
     np.testing.assert_allclose(ours, theirs, atol=3e-4)
 

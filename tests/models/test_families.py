@@ -11,13 +11,14 @@ from forerun import LLM, ModelError
 from forerun.loading.specs import open_models
 from forerun.models.opening import open_checkpoint
 from forerun.options.params import ModelParams
+from support.devices import DEVICES
 from support.gguf_files import rewrite
 from support.tiny import VARIANTS, edit_json, random_ids, reference_logits, reference_model
 
 IDS = random_ids(300)
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tiny, variant, device):
     logits = LLM(tiny(variant), kv_type="f32", device=device).logits(IDS)

@@ -13,6 +13,7 @@ from forerun.cache.groups import LONGEST_PASS
 from forerun.jobs.convert import convert
 from forerun.models.model_spec import ModelSpec
 from forerun.runner.kv_sizes import most_pages, page_bytes_by_window
+from support.devices import DEVICES
 from support.gguf_files import rewrite
 from support.tiny import VOCAB_SIZE, edit_json, random_ids
 from support.training import train
@@ -89,7 +90,7 @@ def test_the_embeddings_of_the_layers_take_no_memory(tiny):
     assert sum(tensor.nbytes for tensor in spec.tensors) - spec.weight_bytes == 4 * VOCAB_SIZE * 6 * 32
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_file_that_changes_under_a_running_model_is_an_error(tiny_gguf, tmp_path, device):
     llm = LLM(shutil.copy(tiny_gguf("gemma4"), path := tmp_path / "model.gguf"), device=device)
     shutil.copy(tiny_gguf("gemma4", "f16"), path)

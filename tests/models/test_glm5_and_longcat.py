@@ -7,6 +7,7 @@ import torch
 from forerun import LLM, ModelError
 from forerun.jobs.convert import convert
 from forerun.models.model_spec import ModelSpec
+from support.devices import DEVICES
 from support.gguf_files import rewrite
 from support.heads import edit_tensors
 from support.tiny import edit_json, outcome, random_ids, reference_logits
@@ -14,7 +15,7 @@ from support.tiny import edit_json, outcome, random_ids, reference_logits
 IDS = random_ids(700)
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_more_keys_than_a_chunk_are_chosen_for_more_heads_than_a_bundle(tiny, device):
     sizes = {"num_attention_heads": 50, "num_key_value_heads": 50, "index_n_heads": 50, "index_topk": 300}
     folder = tiny("glm_moe_dsa", **sizes, num_hidden_layers=2, index_topk_pattern="FS")

@@ -1,14 +1,18 @@
 """Tiny checkpoints in the real on-disk layouts, with values from transformers and GGUF files from llama.cpp."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from forerun import LLM
+from forerun.backends.pytorch import weights
 from forerun.engine.generation import Generation
 from forerun.models.opening import open_checkpoint
 from forerun.text.loading import load_tokenizer
+from support.devices import DEVICES
 
 FORMS = ["hf", "model-f32.gguf"]
 # Family, model, and the head if it is in another file.
@@ -22,14 +26,15 @@ FILES = [
 
 @pytest.fixture(
     scope="module",
-    params=[(*files, device) for files in FILES for device in ("cpu", "torch-cpu")],
+    params=[(*files, device) for files in FILES for device in DEVICES],
     ids=lambda case: "-".join(filter(None, case)),
 )
 def golden(outside_data, request):
     family, model, head, device = request.param
     folder = outside_data(f"golden/{family}-tiny")
     expected = dict(np.load(folder / "expected.npz")) | json.loads((folder / "expected.json").read_text("utf-8"))
-    return LLM(folder / model, kv_type="f32", spec_draft_model=head and folder / head, device=device), expected
+    with mock.patch.object(weights, "half_type", return_value=torch.float32):  # as the values were computed
+        return LLM(folder / model, kv_type="f32", spec_draft_model=head and folder / head, device=device), expected
 
 
 def test_the_backbone_and_the_first_draft_depth_match(golden):

@@ -10,13 +10,14 @@ from forerun import LLM, ModelError
 from forerun.backends.devices import open_backend
 from forerun.backends.ops import UNDO_TOKENS, Recurrence, Segment
 from forerun.models.model_spec import ModelSpec
+from support.devices import DEVICES
 from support.gguf_files import rewrite
 from support.tiny import edit_json, random_ids
 
 IDS = random_ids(150)
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", ["lfm2-odd", "granite-h-moe", "granite-h-odd"])
 def test_any_unsettled_tokens_are_taken_back_without_another_pass(tiny, variant, device):
     """Two sequences share each pass, and each follows its true tokens with wrong ones."""

@@ -11,6 +11,7 @@ from sentence_transformers import SentenceTransformer
 
 from forerun import LLM, ArgumentError, ContextLengthError, ModelError, Noul
 from forerun.jobs.convert import convert
+from support.devices import DEVICES
 from support.encoders import FAMILIES, LONGEST, TEXTS, make_embedder, make_network
 from support.tiny import edit_json
 
@@ -29,7 +30,7 @@ def usual(embedder, family):
     return embedder(family, "lasttoken" if family == "qwen3" else "mean")
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_the_vectors_of_sentence_transformers(embedder, family, device):
     folder, texts = usual(embedder, family), [*TEXTS, TOO_LONG]

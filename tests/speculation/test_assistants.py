@@ -3,6 +3,7 @@ import pytest
 
 from forerun import LLM, ArgumentError
 from support.assistants import Assistant
+from support.devices import TORCH_DEVICES
 from support.drafting import record_draft_steps
 from support.tiny import random_ids
 
@@ -12,7 +13,7 @@ from support.tiny import random_ids
     [
         *(("gemma4", clusters, file, "cpu") for clusters in (0, 52) for file in ("head", "head.gguf")),
         ("gemma4-moe", 13, "head", "cpu"),
-        ("gemma4", 13, "head", "torch-cpu"),
+        *(("gemma4", 13, "head", device) for device in TORCH_DEVICES),
     ],
 )
 def test_every_step_has_the_logits_of_transformers(tiny, tmp_path, monkeypatch, variant, clusters, file, device):

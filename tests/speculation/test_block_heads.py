@@ -6,6 +6,7 @@ import transformers
 from forerun import LLM, ArgumentError, ModelError
 from forerun.speculation.model_drafter import Round
 from support.block_heads import MASK, BlockHead
+from support.devices import TORCH_DEVICES
 from support.drafting import FEW_TOKENS, record_draft_steps
 from support.heads import edit_tensors
 from support.tiny import VOCAB_SIZE, edit_json, random_ids
@@ -34,7 +35,7 @@ def check_steps(llm, steps, reference):
     ("name", "file", "device", "variant"),
     [
         *((name, file, "cpu", "qwen3") for name in HEADS for file in ("head", "head.gguf")),
-        *((name, "head", "torch-cpu", "qwen3") for name in ("windowed", "dspark", "dflash2")),
+        *((name, "head", device, "qwen3") for name in ("windowed", "dspark", "dflash2") for device in TORCH_DEVICES),
         *(("dspark", "head", "cpu", variant) for variant in ("qwen3_5", "gemma4", "gpt_oss")),
     ],
 )

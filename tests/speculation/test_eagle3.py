@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from forerun import LLM, ArgumentError, ModelError
+from support.devices import TORCH_DEVICES
 from support.drafting import FEW_TOKENS, record_draft_steps
 from support.eagle3 import LAYOUTS, Head
 from support.heads import edit_tensors
@@ -20,7 +21,7 @@ FOLDERS_ONLY = {"more norms": Head(options=("fc_norm", "norm_output")), "default
     [
         *((name, layout, "cpu") for name in HEADS for layout in LAYOUTS),
         *((name, "speculators", "cpu") for name in FOLDERS_ONLY),
-        ("narrow", "safeailab", "torch-cpu"),
+        *(("narrow", "safeailab", device) for device in TORCH_DEVICES),
     ],
 )
 def test_every_draft_step_has_the_logits_of_the_reference(tiny, tmp_path, monkeypatch, name, layout, device):

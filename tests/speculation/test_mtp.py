@@ -7,6 +7,7 @@ from forerun import LLM, ArgumentError
 from forerun.loading import loader
 from forerun.runner.memory import MemoryPlan
 from forerun.sampling.sampler import Sampler
+from support.devices import DEVICES
 from support.drafting import FEW_TOKENS, record_draft_steps
 from support.heads import HEADED, ReferenceHead
 from support.pools import assert_nothing_is_lost
@@ -35,7 +36,7 @@ def test_the_reply_is_that_of_plain_decoding_alone_and_in_a_batch(tiny, variant,
             assert 0 < sum(accepted for accepted, _ in counts[0]) < sum(drafted for _, drafted in counts[0])
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("variant", "layers"), [*((variant, 1) for variant in HEADED), ("qwen3_5", 3), ("glm4_moe", 2)]
 )

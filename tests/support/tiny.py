@@ -399,13 +399,13 @@ def edit_json(path, **changes):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
-def reference_model(source):
-    return _model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=torch.float32)
+def reference_model(source, dtype=torch.float32, **options):
+    return _model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=dtype, **options)
 
 
-def reference_logits(source, ids):
+def reference_logits(source, ids, **options):
     with torch.no_grad():
-        return reference_model(source)(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+        return reference_model(source, **options)(torch.tensor([ids]), use_cache=False).logits[0].float().numpy()
 
 
 def random_ids(count, seed=0):
