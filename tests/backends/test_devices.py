@@ -72,7 +72,7 @@ def test_a_missing_device_is_named(tiny, name):
 
 
 def test_gpu_passes_over_a_broken_accelerator_and_never_probes_an_npu(tiny, monkeypatch):
-    probed = []
+    model, probed = tiny(), []  # made first: transformers looks for NPUs too
 
     def broken(kind):
         def is_available():
@@ -85,10 +85,10 @@ def test_gpu_passes_over_a_broken_accelerator_and_never_probes_an_npu(tiny, monk
     monkeypatch.setattr(torch, "npu", types.SimpleNamespace(is_available=None), raising=False)
     for kind in ("cuda", "mps", "xpu", "npu"):
         monkeypatch.setattr(getattr(torch, kind), "is_available", broken(kind))
-    assert LLM(tiny(), device="torch-cpu").generate("Hi", max_tokens=2).token_ids
+    assert LLM(model, device="torch-cpu").generate("Hi", max_tokens=2).token_ids
     assert not probed
     with pytest.raises(ArgumentError, match=r"cuda failed \(the driver is too old\); mps failed"):
-        LLM(tiny(), device="gpu")
+        LLM(model, device="gpu")
     assert probed == ["cuda", "mps", "xpu"]
 
 

@@ -25,6 +25,7 @@ def replays(monkeypatch, device):
         return lambda: (done.append(None), again())[1]
 
     monkeypatch.setattr(replay.GraphPool, "capture", counted)
+    monkeypatch.setattr(backend, "_FIRST_PAGES", 1)
     if device != "gpu":
         monkeypatch.setattr(replay.GraphPool, "__init__", lambda pool, device: None)
     return done
@@ -78,6 +79,7 @@ def test_no_graph_outlives_the_addresses_of_its_caches(tiny, monkeypatch, replay
     assert not {id(graph) for graph in before} & {id(graph) for graph in graphs.values()}
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("device", TORCH_DEVICES)
 def test_a_capture_that_runs_out_of_memory_loses_nothing(tiny, monkeypatch, replays, device):
     capture = replay.GraphPool.capture
@@ -87,3 +89,12 @@ def test_a_capture_that_runs_out_of_memory_loses_nothing(tiny, monkeypatch, repl
 
     monkeypatch.setattr(replay.GraphPool, "capture", lambda pool, _: capture(pool, full)())
     check(monkeypatch, tiny(), [random_ids(9)], device=device)
+
+
+@pytest.mark.parametrize("device", TORCH_DEVICES)
+def test_the_planner_learns_the_cost_of_rows_from_replays_alone(tiny, monkeypatch, replays, device):
+    monkeypatch.setattr(backend, "has_graphs", lambda device: True)
+    llm, recorded = LLM(tiny(), device=device), []
+    monkeypatch.setattr(llm._engine.costs, "record", lambda rows, seconds: recorded.append(rows))
+    llm.generate(random_ids(20), max_tokens=40, **FEW_TOKENS)
+    assert 0 < len(recorded) == len(replays)

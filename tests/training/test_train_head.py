@@ -29,8 +29,11 @@ from forerun.training.teacher import Teacher
 from forerun.training.token_table import token_table
 from forerun.training.unrolled import Batch, Unrolled
 from support.commands import forerun
+from support.devices import DEVICES
 from support.tiny import make_checkpoint, reference_model
 from support.training import predictable, train
+
+TRAINERS = [name for name in DEVICES if name != "torch-cpu"]  # which trains as "cpu" does
 
 
 @pytest.fixture(scope="module")
@@ -47,12 +50,13 @@ def interrupt(stage, at):
     return on_progress
 
 
+@pytest.mark.parametrize("device", TRAINERS)
 @pytest.mark.parametrize("kind", ["eagle3", "mtp"])
-def test_acceptance_rises_with_training_and_the_text_stays(tmp_path, kind):
+def test_acceptance_rises_with_training_and_the_text_stays(tmp_path, kind, device):
     model, acceptance, prompts = predictable(tmp_path / "model"), {}, [prompt.text for prompt in BUILT_IN]
     plain = [reply.token_ids for reply in LLM(model, spec_type="none").generate_batch(prompts, max_tokens=40)]
     for name, ticks in (("brief", 2), ("longer", 200)):
-        train(model, tmp_path / name, kind, ticks, disk=1 << 23)
+        train(model, tmp_path / name, kind, ticks, disk=1 << 23, device=device)
         llm = LLM(model, spec_draft_model=tmp_path / name, spec_n_max=1)
         for spec_type in ("auto", kind):
             replies = llm.generate_batch(prompts, max_tokens=40, spec_type=spec_type)
@@ -160,10 +164,11 @@ def test_a_later_version_is_refused(tiny, head, monkeypatch):
         LLM(tiny(), spec_draft_model=head)
 
 
-def test_it_goes_on_where_it_was_interrupted(tiny, tmp_path):
+@pytest.mark.parametrize("device", TRAINERS)
+def test_it_goes_on_where_it_was_interrupted(tiny, tmp_path, device):
     out, work, seen = tmp_path / "head.gguf", tmp_path / "head.gguf.work", []
     with pytest.raises(KeyboardInterrupt):
-        train(tiny(), out, ticks=60, on_progress=interrupt("Training", 20))
+        train(tiny(), out, ticks=60, device=device, on_progress=interrupt("Training", 20))
     texts = (work / "texts.bin").read_bytes()
     with pytest.raises(ArgumentError, match="unfinished work on a head of another kind"):
         train(tiny(), out, "mtp")
@@ -178,7 +183,7 @@ def test_it_goes_on_where_it_was_interrupted(tiny, tmp_path):
         seen.append((label, done))
         assert (work / "texts.bin").read_bytes() == texts
 
-    assert "Resuming" in train(tiny(), out, ticks=60, on_progress=watch)[0]
+    assert "Resuming" in train(tiny(), out, ticks=60, device=device, on_progress=watch)[0]
     assert seen[0][0] == "Training"
     assert 12 < seen[0][1] <= 21
     assert out.exists()

@@ -33,6 +33,8 @@ def instruction_set() -> str:
 
 
 class CpuProgram:
+    was_cold = False
+
     def __init__(
         self,
         program: _native.Program,

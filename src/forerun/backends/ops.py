@@ -172,6 +172,7 @@ class Program(Protocol):
     """A network with its weights loaded and its KV pages and recurrent states allocated."""
 
     pool: ThreadPool | None  # the threads that it computes on, which can sample between its passes
+    was_cold: bool  # the last pass was slow for being among the first of its shape
 
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         """Writes the segments' KV slots. Each output has its wanted rows, segment after segment."""

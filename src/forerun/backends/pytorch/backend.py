@@ -26,6 +26,7 @@ from forerun.checkpoint.types import Floats
 from forerun.errors import NotEnoughMemoryError
 
 _WORKING_SHARE = 0.15  # of an accelerator's free memory: attention gathers its keys, and the allocator holds spares
+_FIRST_PAGES = 32  # where a cache that grows loses its graphs
 
 
 def to_host(tensors: Sequence[torch.Tensor]) -> list[Floats]:
@@ -52,6 +53,7 @@ class _Computed(NamedTuple):
 
 class TorchProgram:
     pool: ThreadPool | None = None
+    was_cold = False
 
     def __init__(self, network: Network, weights: DeviceWeights, memory: Memory) -> None:
         self._network, self._weights, self._memory, self.device = network, weights, memory, weights.device
@@ -85,8 +87,10 @@ class TorchProgram:
             self._memory.states.reach(max(segment.state.slot for segment in segments))
             if self._replays and is_short(segments):
                 outputs, noted = self._replays.run(segments, self._memory.moves, self._forward)
+                self.was_cold = not self._replays.replayed
             else:
                 outputs, noted = self._forward(Uploads(StepLayout(segments), self.device))
+                self.was_cold = False
             arrays = to_host([rows.data for rows in (*outputs.values(), *noted.values())])
         for (layer, rows), queries in zip(noted.items(), arrays[len(outputs) :], strict=True):
             for segment, own in zip(segments, np.split(queries, np.cumsum(rows.counts)[:-1]), strict=True):
@@ -152,6 +156,9 @@ class TorchBackend:
     def load(self, network: Network, kv_type: str, pages: Sequence[int], states: int = 0) -> TorchProgram:
         device = self._weights.device
         memory = Memory(kv_type, [Slabs(device, count) for count in pages], Slabs(device, states))
+        if has_graphs(device):
+            for slabs in memory.pages:
+                slabs.reach(_FIRST_PAGES - 1)
         return TorchProgram(network, self._weights, memory)
 
     def load_guest(self, network: Network, host: Program) -> TorchProgram:

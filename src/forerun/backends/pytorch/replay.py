@@ -70,12 +70,14 @@ class Replays(Generic[Result]):
         self._graphs: dict[Hashable, _Graph[Result]] = {}
         self._pool: GraphPool | None = None
         self._cache_moves = 0
+        self.replayed = False  # the last step
 
     def run(self, segments: Sequence[Segment], cache_moves: int, forward: Callable[[Uploads], Result]) -> Result:
         """A step is captured when its outline comes a second time. Graphs hold the caches' addresses."""
         if cache_moves != self._cache_moves or len(self._graphs) == _MOST_GRAPHS:
             self._cache_moves = cache_moves
             self._drop_graphs()
+        self.replayed = False
         layout = StepLayout(segments, rounds_up=True)
         uploads = Uploads(layout, self._device)
         if (sources := self._sources.get(layout.outline)) is None:
@@ -90,6 +92,7 @@ class Replays(Generic[Result]):
         if graph := self._graphs.get(key):
             for tensor, array in zip(graph.inputs, arrays, strict=True):
                 tensor.copy_(torch.from_numpy(array))
+            self.replayed = True
             return graph.replay()
 
         result = forward(uploads)  # which also does what a capture cannot: uploads, and the libraries' set-up
