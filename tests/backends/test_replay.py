@@ -6,6 +6,9 @@ import torch
 
 from forerun import LLM
 from forerun.backends.pytorch import backend, replay
+from forerun.speculation.payoff import Payoff
+from support.assistants import Assistant
+from support.block_heads import BlockHead
 from support.devices import TORCH_DEVICES
 from support.drafting import FEW_TOKENS
 from support.tiny import VARIANTS, random_ids
@@ -79,16 +82,56 @@ def test_no_graph_outlives_the_addresses_of_its_caches(tiny, monkeypatch, replay
     assert not {id(graph) for graph in before} & {id(graph) for graph in graphs.values()}
 
 
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("device", TORCH_DEVICES)
-def test_a_capture_that_runs_out_of_memory_loses_nothing(tiny, monkeypatch, replays, device):
-    capture = replay.GraphPool.capture
+@pytest.mark.parametrize("cause", ["memory", "synchronisation"])
+def test_a_capture_that_fails_loses_nothing_and_is_tried_again_later(tiny, monkeypatch, replays, device, cause):
+    capture, tries = replay.GraphPool.capture, []
 
-    def full():
-        raise torch.OutOfMemoryError
+    def failing(compute):
+        compute()
+        if cause == "synchronisation" and device == "gpu":
+            torch.cuda.synchronize()
+        raise torch.OutOfMemoryError if cause == "memory" else RuntimeError
 
-    monkeypatch.setattr(replay.GraphPool, "capture", lambda pool, _: capture(pool, full)())
+    def first_fails(pool, compute):
+        tries.append(None)
+        return capture(pool, compute) if len(tries) > 1 else capture(pool, lambda: failing(compute))()
+
+    monkeypatch.setattr(replay, "_STEPS_AFTER_A_FAILURE", 10)
+    monkeypatch.setattr(replay.GraphPool, "capture", first_fails)
     check(monkeypatch, tiny(), [random_ids(9)], device=device)
+    assert len(tries) == 2
+    assert 5 < len(replays) < 12
+
+
+@pytest.mark.parametrize("device", TORCH_DEVICES)
+@pytest.mark.parametrize("limit", ["_MOST_GRAPHS", "_MOST_ROWS_IN_ALL", "_MOST_OUTLINES"])
+def test_what_is_kept_is_bounded(tiny, monkeypatch, replays, device, limit):
+    monkeypatch.setattr(backend, "has_graphs", lambda device: True)
+    monkeypatch.setattr(replay, limit, 2)
+    llm = LLM(tiny(), device=device, spec_type="none", cache_ram=0)
+    for streams in range(1, 5):
+        llm.generate_batch([random_ids(5, seed) for seed in range(streams)], max_tokens=6, ignore_eos=True)
+    kept = llm._engine.model.backbone.program._replays
+    assert 0 < len(kept._sources if limit == "_MOST_OUTLINES" else kept._graphs) <= 2
+
+
+@pytest.mark.parametrize("device", TORCH_DEVICES)
+@pytest.mark.parametrize("kind", ["draft-mtp", "draft-dflash2"])
+def test_heads_that_attend_to_their_hosts_cache(tiny, tmp_path, monkeypatch, replays, device, kind):
+    target = tiny("gemma4" if kind == "draft-mtp" else "qwen3")
+    head = (Assistant.of(target, 13, kept=3) if kind == "draft-mtp" else BlockHead("dflash2")).save(tmp_path / "head")
+    check(monkeypatch, target, [random_ids(50)], device=device, spec_type=kind, spec_draft_model=head, spec_n_max=2)
+    assert len(replays) > 24  # more than the target has passes
+
+
+@pytest.mark.parametrize("device", TORCH_DEVICES)
+def test_texts_of_one_length_get_their_own_embeddings(embedder, monkeypatch, replays, device):
+    monkeypatch.setattr(backend, "has_graphs", lambda device: True)
+    ours, native = LLM(embedder(), device=device), LLM(embedder())
+    for text in ("a b", "b a", "c d", "d c", "a c"):
+        np.testing.assert_allclose(ours.embed(text), native.embed(text), atol=3e-4)
+    assert replays
 
 
 @pytest.mark.parametrize("device", TORCH_DEVICES)
@@ -98,3 +141,18 @@ def test_the_planner_learns_the_cost_of_rows_from_replays_alone(tiny, monkeypatc
     monkeypatch.setattr(llm._engine.costs, "record", lambda rows, seconds: recorded.append(rows))
     llm.generate(random_ids(20), max_tokens=40, **FEW_TOKENS)
     assert 0 < len(recorded) == len(replays)
+
+
+@pytest.mark.payoff
+@pytest.mark.parametrize(("streams", "rests"), [(1, False), (4, True)])
+def test_auto_steps_aside_in_a_batch_whose_drafts_make_cold_passes(tiny, monkeypatch, streams, rests):
+    llm, charged = LLM(tiny()), []
+    costs, record = llm._engine.costs, llm._engine.costs.record
+    monkeypatch.setattr(
+        costs, "record", lambda rows, _: costs.record_cold(rows, 1e6) if rows > streams else record(rows, 1e3)
+    )
+    monkeypatch.setattr(Payoff, "sits_out", lambda payoff: charged.append(payoff._rest) and False)
+    llm.generate_batch(
+        [random_ids(20, seed) for seed in range(streams)], max_tokens=60, temperature=3, seed=1, **FEW_TOKENS
+    )
+    assert any(charged) == rests

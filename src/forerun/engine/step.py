@@ -84,9 +84,9 @@ class Stepper:
 
     def _forward(self, chunks: Sequence[Chunk]) -> list[dict[str, Floats]]:
         started, results = time.perf_counter(), self.model.backbone.forward(chunks)
-        decodes = chunks and all(len(chunk.tokens) == chunk.wanted.get("logits") for chunk in chunks)
-        if decodes and not self.model.backbone.program.was_cold:
-            self.costs.record(sum(len(chunk.tokens) for chunk in chunks), time.perf_counter() - started)
+        if chunks and all(len(chunk.tokens) == chunk.wanted.get("logits") for chunk in chunks):
+            record = self.costs.record_cold if self.model.backbone.program.was_cold else self.costs.record
+            record(sum(len(chunk.tokens) for chunk in chunks), time.perf_counter() - started)
         else:
             self.costs.interrupt()
         return results

@@ -56,6 +56,7 @@ class _Account:
     draft_time: float = 0.0  # of the drafted rows and of draft steps
     accepted: int = 0
     seconds: float = 0.0  # in the planner itself, and not in a model
+    cold_seconds: float = 0.0  # that a pass with drafts lost to its new shape
 
 
 class Auto(Drafter):
@@ -94,6 +95,8 @@ class Auto(Drafter):
         for model in self._stats:
             model.observe(verification)
         self._account.accepted += verification.accepted
+        if verification.drafted and self._account.rounds > 1:  # a lone sequence has few shapes, which soon recur
+            self._account.cold_seconds = self._costs.cold_seconds
         self._account.seconds += time.perf_counter() - started
 
     def release(self, key: Hashable) -> None:
@@ -106,7 +109,8 @@ class Auto(Drafter):
         account, self._account = self._account, _Account()
         if account.rounds and self._costs.unit_seconds:
             saved = account.accepted - account.draft_time / account.token_time
-            self.payoff.record(account.rounds, saved, account.seconds / self._costs.unit_seconds / account.token_time)
+            planning = (account.seconds + account.cold_seconds) / self._costs.unit_seconds
+            self.payoff.record(account.rounds, saved, planning / account.token_time)
 
     def _plan(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         plans = [_Plan(request, request.tokens[:], trimmed=True) for request in requests]

@@ -32,6 +32,7 @@ class PassCosts:
         self._last: tuple[int, float] | None = None
         self.most_rows = 1  # in a pass so far; far beyond them, the curve is a guess
         self.unit_seconds = 0.0  # of a one-row pass, going by the last pass; 0 before the first
+        self.cold_seconds = 0.0  # that the last pass took beyond the curve, if it was cold
 
     def __call__(self, rows: int) -> float:
         """In one-row passes."""
@@ -40,7 +41,12 @@ class PassCosts:
 
     def interrupt(self) -> None:
         """Says that a pass of another kind came between."""
-        self._last = None
+        self._last, self.cold_seconds = None, 0.0
+
+    def record_cold(self, rows: int, seconds: float) -> None:
+        """Later passes of its shape will be faster, so it says nothing of the curve."""
+        self.interrupt()
+        self.cold_seconds = max(0, seconds - self.unit_seconds * self(rows))
 
     def record(self, rows: int, seconds: float) -> None:
         if seconds <= 0 or rows >= len(self._curve):
@@ -49,7 +55,7 @@ class PassCosts:
         last_rows, last_seconds = self._last or (rows, seconds)
         if last_rows != rows:
             self._update(self._shares[rows] - self._shares[last_rows], math.log(seconds / last_seconds))
-        self._last = (rows, seconds)
+        self._last, self.cold_seconds = (rows, seconds), 0.0
         self.most_rows = max(self.most_rows, rows)
         self.unit_seconds = seconds / self(rows)
 

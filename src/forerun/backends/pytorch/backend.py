@@ -15,7 +15,7 @@ from forerun._native import ThreadPool
 from forerun.backends.ops import Network, Program, Segment
 from forerun.backends.pytorch.kv_cache import PagedKvLayer
 from forerun.backends.pytorch.layout import StepLayout, slots_of
-from forerun.backends.pytorch.replay import Replays, has_graphs, is_short
+from forerun.backends.pytorch.replay import Replays, empty_cache, has_graphs, is_short
 from forerun.backends.pytorch.rowwise import DeviceRows
 from forerun.backends.pytorch.slabs import Slabs
 from forerun.backends.pytorch.step import Memory, Step
@@ -26,7 +26,7 @@ from forerun.checkpoint.types import Floats
 from forerun.errors import NotEnoughMemoryError
 
 _WORKING_SHARE = 0.15  # of an accelerator's free memory: attention gathers its keys, and the allocator holds spares
-_FIRST_PAGES = 32  # where a cache that grows loses its graphs
+_FIRST_PAGES = 32  # are allocated at once where there are graphs, which a cache drops when it grows
 
 
 def to_host(tensors: Sequence[torch.Tensor]) -> list[Floats]:
@@ -81,6 +81,14 @@ class TorchProgram:
             self._memory.pages[group].fill(page, dumped)
 
     def run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
+        try:
+            return self._run(segments)
+        except NotEnoughMemoryError:
+            if self._replays:
+                self._replays.drop()  # so that the next request has their memory
+            raise
+
+    def _run(self, segments: Sequence[Segment]) -> Mapping[str, Floats]:
         with within_memory(self.device):
             for group, slabs in enumerate(self._memory.pages):
                 slabs.reach(max(max(segment.tables[group][1]) for segment in segments))
@@ -129,8 +137,8 @@ def free_memory(device: torch.device) -> int | None:
     if device.type == "mps":
         free = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     elif device.type in ("cuda", "xpu", "npu"):
-        (module := getattr(torch, device.type)).empty_cache()
-        free = module.mem_get_info(device)[0]
+        empty_cache(device)
+        free = getattr(torch, device.type).mem_get_info(device)[0]
     else:
         return None
     return int(free * (1 - _WORKING_SHARE))

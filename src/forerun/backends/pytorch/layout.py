@@ -25,6 +25,10 @@ def _held_slots(pages: Sequence[int], places: NDArray[Any]) -> NDArray[Any]:
     return slots_of(pages, np.maximum(places, pages.count(NO_PAGE) * PAGE_TOKENS))
 
 
+def _runs(starts: NDArray[Any], lengths: Sequence[int]) -> NDArray[Any]:
+    return np.concatenate([np.arange(start, start + n) for start, n in zip(starts, lengths, strict=True)])
+
+
 def _rounded_up(length: int) -> int:
     return max(_SHORT_CONTEXT, 1 << (length - 1).bit_length())
 
@@ -64,10 +68,11 @@ class StepLayout:
         """Of each row in its segment."""
         return [np.concatenate([np.arange(count) for count in counts])]
 
-    def picked(self, have: tuple[int, ...], want: tuple[int, ...], last: bool) -> Arrays:
-        """The last or the first rows of each segment."""
-        starts = np.cumsum(have) - (want if last else have)
-        return [np.concatenate([np.arange(start, start + n) for start, n in zip(starts, want, strict=True)])]
+    def first_rows(self, have: tuple[int, ...], want: tuple[int, ...]) -> Arrays:
+        return [_runs(np.cumsum(have) - have, want)]
+
+    def last_rows(self, have: tuple[int, ...], want: tuple[int, ...]) -> Arrays:
+        return [_runs(np.cumsum(have) - want, want)]
 
     def new_slots(self, cache_group: int) -> Arrays:
         slots = []

@@ -1,5 +1,7 @@
 """The operations that treat each row alone. Values between them are float32."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,12 +22,8 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu2": lambda x: functional.relu(x).square(),
 }
 # Not cuDNN's, which takes longer than a whole step to plan for each new length.
-_ATTENTION_KERNELS = [
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-    SDPBackend.OVERRIDEABLE,
-]
+_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_KERNEL_CHOICE = threading.Lock()  # which holds for the whole process
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,10 @@ def attend(
         biases = q.new_zeros(*shape, k.shape[2]).masked_fill(~visible, -torch.inf)
         mask = torch.cat([biases, sinks.to(q.dtype).expand(shape)[..., None]], 3)
         k, v = (functional.pad(part, (0, 0, 0, 1)) for part in (k, v))
-    with sdpa_kernel(_ATTENTION_KERNELS):
+    with contextlib.ExitStack() as stack:
+        if q.is_cuda:
+            stack.enter_context(_KERNEL_CHOICE)
+            stack.enter_context(sdpa_kernel(_CUDA_KERNELS))
         return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 

@@ -76,11 +76,11 @@ class Step(RowOps):
     def select(self, x: DeviceRows, outputs: Sequence[str]) -> DeviceRows:
         if (counts := self._layout.wanted(outputs)) == x.counts:
             return x
-        return DeviceRows(x.data[self._uploads.one(StepLayout.picked, x.counts, counts, True)], counts)
+        return DeviceRows(x.data[self._uploads.one(StepLayout.last_rows, x.counts, counts)], counts)
 
     def unselected(self, x: DeviceRows, output: str) -> DeviceRows:
         counts = tuple(map(operator.sub, self._layout.counts, self._layout.wanted([output])))
-        return DeviceRows(x.data[self._uploads.one(StepLayout.picked, x.counts, counts, False)], counts)
+        return DeviceRows(x.data[self._uploads.one(StepLayout.first_rows, x.counts, counts)], counts)
 
     def attention(
         self,
@@ -218,7 +218,7 @@ class Step(RowOps):
         """And where the rows are among the groups' padded ones."""
         if (counts, window) not in self._known_groups:
             places, *parts = self._uploads.all(StepLayout.groups, counts, self._cache_groups[window])
-            groups = [Group.of(*parts[first : first + 3]) for first in range(0, len(parts), 3)]
+            groups = [Group.of(*parts[first : first + 3]) for first in range(0, len(parts), 3)]  # three arrays each
             self._known_groups[counts, window] = groups, places
         return self._known_groups[counts, window]
 
