@@ -8,10 +8,12 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from forerun import LLM, ArgumentError, ModelError, NotEnoughMemoryError
 from forerun.checkpoint.types import WeightType, encode
+from forerun.cli.train_head import train_head as train_head_command
 from forerun.jobs import train_head
 from forerun.jobs.prompts import BUILT_IN
 from forerun.loading.pairing import with_head
@@ -247,6 +249,15 @@ def test_what_cannot_be_trained_is_refused_before_any_work(tiny, tiny_gguf, clef
     with pytest.raises(NotEnoughMemoryError, match="Use --kind eagle3"):
         train(tiny("qwen3_moe"), tmp_path / "head", "mtp")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("speed_up", "is_said"), [(1.1, True), (1.3, False)])
+def test_the_command_says_when_a_head_that_will_be_found_does_not_pay(tiny, tmp_path, monkeypatch, speed_up, is_said):
+    monkeypatch.setattr(train_head, "measure_head", lambda *_: train_head.Worth(0.4, speed_up, 1.2))
+    monkeypatch.setattr(train_head, "train_head", lambda *_: None)
+    monkeypatch.setattr(train_head, "is_found", lambda *_: True)
+    done = CliRunner().invoke(train_head_command, [str(tiny()), str(tmp_path / "head.gguf")], catch_exceptions=False)
+    assert (done.exit_code, "does not pay" in done.stdout) == (0, is_said)
 
 
 def test_the_command(tiny, tmp_path):

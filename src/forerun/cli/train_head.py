@@ -80,3 +80,5 @@ def train_head(
         raise
     print(f"First-token acceptance: {worth.acceptance:.1%}")
     print(f"Speed-up over plain decoding: {worth.speed_up:.2f}x with the head, {worth.speed_up_without:.2f}x without")
+    if is_found and worth.speed_up < worth.speed_up_without:
+        print(f"The head does not pay on these prompts. To run without it, move {out} away.")
