@@ -1,12 +1,14 @@
 """CUDA graphs. Without a GPU, a stand-in runs the captured step again, with only its uploads refreshed."""
 
+import itertools
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
-from forerun import LLM
+from forerun import LLM, NotEnoughMemoryError
 from forerun.backends.pytorch import backend, replay
-from forerun.speculation.payoff import Payoff
 from support.assistants import Assistant
 from support.block_heads import BlockHead
 from support.devices import TORCH_DEVICES
@@ -139,20 +141,39 @@ def test_the_planner_learns_the_cost_of_rows_from_replays_alone(tiny, monkeypatc
     monkeypatch.setattr(backend, "has_graphs", lambda device: True)
     llm, recorded = LLM(tiny(), device=device), []
     monkeypatch.setattr(llm._engine.costs, "record", lambda rows, seconds: recorded.append(rows))
+    monkeypatch.setattr(llm._engine.costs, "record_cold", cold := mock.Mock())
     llm.generate(random_ids(20), max_tokens=40, **FEW_TOKENS)
     assert 0 < len(recorded) == len(replays)
+    assert cold.called
 
 
 @pytest.mark.payoff
-@pytest.mark.parametrize(("streams", "rests"), [(1, False), (4, True)])
-def test_auto_steps_aside_in_a_batch_whose_drafts_make_cold_passes(tiny, monkeypatch, streams, rests):
-    llm, charged = LLM(tiny()), []
-    costs, record = llm._engine.costs, llm._engine.costs.record
-    monkeypatch.setattr(
-        costs, "record", lambda rows, _: costs.record_cold(rows, 1e6) if rows > streams else record(rows, 1e3)
-    )
-    monkeypatch.setattr(Payoff, "sits_out", lambda payoff: charged.append(payoff._rest) and False)
-    llm.generate_batch(
-        [random_ids(20, seed) for seed in range(streams)], max_tokens=60, temperature=3, seed=1, **FEW_TOKENS
-    )
-    assert any(charged) == rests
+def test_cold_passes_stop_the_drafts_of_a_batch_and_not_of_a_lone_request(tiny, monkeypatch):
+    def drafted(streams, cold_seconds):
+        def record(rows, _):
+            return costs.record_cold(rows, cold_seconds) if rows > streams else warm(rows, 1e3)
+
+        monkeypatch.setattr(costs, "record", record)
+        prompts = [random_ids(20, next(seeds)) for _ in range(streams)]
+        replies = llm.generate_batch(prompts, max_tokens=60, temperature=3, seed=1, **FEW_TOKENS)
+        return sum(reply.timings.draft_n for reply in replies) / streams
+
+    llm, seeds = LLM(tiny()), itertools.count()
+    costs, warm = llm._engine.costs, llm._engine.costs.record
+    assert drafted(4, 1e3) > 20
+    drafted(4, 1e6)
+    assert drafted(4, 1e3) < 5
+    assert drafted(1, 1e6) > 20
+
+
+@pytest.mark.parametrize("device", TORCH_DEVICES)
+def test_graphs_give_way_when_memory_runs_out(tiny, monkeypatch, replays, device):
+    monkeypatch.setattr(backend, "has_graphs", lambda device: True)
+    llm = LLM(tiny(), device=device, spec_type="none")
+    kept = llm._engine.model.backbone.program._replays
+    llm.generate(random_ids(9), max_tokens=5, ignore_eos=True)
+    assert (len(kept._graphs), kept._rows) == (1, 1)
+    monkeypatch.setattr(backend.TorchProgram, "_forward", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(NotEnoughMemoryError):
+        llm.generate(random_ids(20, 1))
+    assert (len(kept._graphs), kept._rows) == (0, 0)

@@ -251,8 +251,8 @@ def test_what_cannot_be_trained_is_refused_before_any_work(tiny, tiny_gguf, clef
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("speed_up", "is_said"), [(1.1, True), (1.3, False)])
-def test_the_command_says_when_a_head_that_will_be_found_does_not_pay(tiny, tmp_path, monkeypatch, speed_up, is_said):
+@pytest.mark.parametrize(("speed_up", "is_said"), [(1.1, True), (1.199, False), (1.3, False)])
+def test_the_command_says_when_a_head_does_not_pay(tiny, tmp_path, monkeypatch, speed_up, is_said):
     monkeypatch.setattr(train_head, "measure_head", lambda *_: train_head.Worth(0.4, speed_up, 1.2))
     monkeypatch.setattr(train_head, "train_head", lambda *_: None)
     monkeypatch.setattr(train_head, "is_found", lambda *_: True)

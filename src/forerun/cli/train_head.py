@@ -19,6 +19,7 @@ from forerun.models.opening import open_checkpoint
 from forerun.options.params import LoadParams
 
 _OPTIONS = ("quant", "device", "threads")
+_CLEARLY_SLOWER = 0.98
 _LOG_SECONDS = 30
 
 
@@ -80,5 +81,6 @@ def train_head(
         raise
     print(f"First-token acceptance: {worth.acceptance:.1%}")
     print(f"Speed-up over plain decoding: {worth.speed_up:.2f}x with the head, {worth.speed_up_without:.2f}x without")
-    if is_found and worth.speed_up < worth.speed_up_without:
-        print(f"The head does not pay on these prompts. To run without it, move {out} away.")
+    if worth.speed_up < _CLEARLY_SLOWER * worth.speed_up_without:
+        advice = f" To run without it, move {out} away." if is_found else ""
+        print(f"The head does not pay on these prompts.{advice}")

@@ -77,10 +77,13 @@ class Auto(Drafter):
         self._rounds = 0  # that had something to send
         self._account = _Account()
         self.payoff = Payoff()
+        self._batch_payoff = Payoff()  # against cold passes: a lone sequence's shapes soon recur, but a batch's do not
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         started = time.perf_counter()
         self._settle()
+        if len(requests) > 1 and self._batch_payoff.sits_out():
+            requests = [request._replace(limit=0) for request in requests]
         drafts = self._plan(requests)
         batch, account = requests[0], self._account
         account.rounds = sum(request.limit > 0 for request in requests)
@@ -95,7 +98,7 @@ class Auto(Drafter):
         for model in self._stats:
             model.observe(verification)
         self._account.accepted += verification.accepted
-        if verification.drafted and self._account.rounds > 1:  # a lone sequence has few shapes, which soon recur
+        if verification.drafted:
             self._account.cold_seconds = self._costs.cold_seconds
         self._account.seconds += time.perf_counter() - started
 
@@ -109,8 +112,10 @@ class Auto(Drafter):
         account, self._account = self._account, _Account()
         if account.rounds and self._costs.unit_seconds:
             saved = account.accepted - account.draft_time / account.token_time
-            planning = (account.seconds + account.cold_seconds) / self._costs.unit_seconds
-            self.payoff.record(account.rounds, saved, planning / account.token_time)
+            token_seconds = self._costs.unit_seconds * account.token_time
+            self.payoff.record(account.rounds, saved, account.seconds / token_seconds)
+            if account.rounds > 1:
+                self._batch_payoff.record(account.rounds, saved, account.cold_seconds / token_seconds)
 
     def _plan(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         plans = [_Plan(request, request.tokens[:], trimmed=True) for request in requests]
